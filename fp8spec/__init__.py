@@ -1,0 +1,20 @@
+"""FP8 speculative decoding. The names in `__all__` are the public Python API; every submodule is internal."""
+
+from typing import TYPE_CHECKING, Any
+
+from fp8spec.errors import Fp8SpecError
+from fp8spec.request import SamplingParams
+
+if TYPE_CHECKING:
+    from fp8spec.llm import LLM
+
+__version__ = "0.1.0"
+__all__ = ["LLM", "Fp8SpecError", "SamplingParams"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "LLM":  # on demand, so that `fp8spec --help` does not wait for torch
+        from fp8spec.llm import LLM
+
+        return LLM
+    raise AttributeError(f"module 'fp8spec' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from fp8spec.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""One protocol and three back ends: reference, triton and cpu."""

@@ -1,0 +1,72 @@
+"""What a back end provides. A step is made of these calls and nothing else.
+
+Rules for every back end:
+
+- No call returns a value to the host, so a step can be captured and replayed.
+- Tensors are sized by the host's bounds. Only the first `count` lines are live; the rest may hold NaN, are never
+  mixed into a live line, and need not be computed.
+- A token's result depends on its own inputs alone, bit for bit: never on the batch, its bounds or its place in them.
+- A result is valid until the next call that returns the same kind of thing, so buffers may be reused.
+
+A *product* is [parts, tokens, outputs]. Its value is the float32 sum of the parts, in order, rounded to BF16.
+Leaving that sum to the next kernel saves split-K a launch.
+
+The `reference` back end is the definition of each result.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from fp8spec.fp8 import Format
+from fp8spec.kernels.tensors import Activations, Attention, Batch, Items, State, Weight
+from fp8spec.plan import Shape
+
+
+class Kernels(Protocol):
+    name: str  # for the start-up log
+    device: torch.device
+    fp8: Format
+
+    def pack(self, weight: Weight) -> Weight:
+        """Move a weight to the device, in the layout that `embed`, `linear` and `sample` read. Runs once, at load."""
+
+    def view_cache(self, layer: Attention) -> tuple[Tensor, Tensor]:
+        """Views of the cached K and V as [pages, kv_heads, page_size, head_size], for checks."""
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Record the calls of `work`, which has run before, without running them. Return what replays them."""
+
+    def arrange(self, state: State, shape: Shape, draft_limit: int | None = None) -> Batch:
+        """Lay out the target's pass over `state.rows`, or a draft's if its context limit is given."""
+
+    def embed(self, table: Weight, tokens: Items) -> Tensor:
+        """Start the float32 residual stream [tokens, hidden] from a BF16 table."""
+
+    def norm(
+        self, residual: Tensor, product: Tensor | None, gain: Tensor, eps: float, into: Weight, items: Items, last: bool
+    ) -> Activations:
+        """Add the product to the residual, and return its RMS norm (float32 gain) as the input of `into`.
+
+        The residual is updated in place, unless `last`: then `items` are samples, which pick their lines from it.
+        """
+
+    def linear(self, x: Activations, weight: Weight, tokens: Items) -> Tensor:
+        """The product x @ weight.T, with scales and bias."""
+
+    def rope(self, qkv: Tensor, layer: Attention, state: State, batch: Batch) -> Tensor:
+        """Rotate Q and K of a product, write K and V to the cache, and return Q as BF16 [tokens, heads * head_size]."""
+
+    def attend(self, q: Tensor, layer: Attention, state: State, batch: Batch, into: Weight) -> Activations:
+        """Causal attention over the cache, as the input of `into`."""
+
+    def gate(self, product: Tensor, into: Weight, tokens: Items) -> Activations:
+        """silu(first half) * second half, as the input of `into`."""
+
+    def sample(self, x: Activations, head: Weight, state: State, batch: Batch) -> None:
+        """The LM head and its epilogue. A draft's pass offers one more draft; the target's verifies and commits."""
+
+    def lookup(self, state: State, rows: int, shortest: int, longest: int) -> None:
+        """Offer as drafts what followed the latest earlier match of each row's last tokens."""

@@ -1,0 +1,110 @@
+"""The bookkeeping of a step: laying out a pass, offering drafts, and committing the accepted run."""
+
+import numpy as np
+import torch
+
+from fp8spec.kernels.reference.sampling import Pick
+from fp8spec.kernels.tensors import Batch, Items, State
+from fp8spec.plan import BINS, Fault, Item, Policy, Row, Shape, Slot, Span
+
+
+def arrange(state: State, shape: Shape, draft_limit: int | None) -> Batch:
+    spans = np.zeros((shape.rows, Span.WIDTH), np.int32)
+    tokens: list[tuple[int, ...]] = []
+    samples: list[tuple[int, ...]] = []
+    for index, row in enumerate(state.rows[: shape.rows].tolist()):
+        slot = state.slots[row[Row.SLOT]].tolist()
+        end = slot[Slot.CACHED] + row[Row.FEED] + row[Row.DRAFTED]
+        if draft_limit is None:
+            first, wanted = slot[Slot.CACHED], row[Row.SAMPLES] + row[Row.DRAFTED]
+            count = end - first
+        else:
+            first = slot[Slot.DRAFT_CACHED]
+            count = max(min(row[Row.DRAFT_FEED], min(end, draft_limit) - first), 0)
+            wanted = int(count > 0 and first + count == end and row[Row.ROOM] > 0 and end + 1 < slot[Slot.LIMIT])
+        if slot[Slot.LENGTH] >= slot[Slot.LIMIT]:  # the host plans ahead, and learns of the end a step late
+            count = wanted = 0
+        spans[index, : Span.SAMPLES + 1] = row[Row.SLOT], first, len(tokens), count, len(samples), wanted
+        samples += [(index, row[Row.SLOT], first + i, len(tokens) + i) for i in range(count - wanted, count)]
+        ids = state.tokens[row[Row.SLOT], first : first + count].tolist()
+        tokens += [(index, row[Row.SLOT], first + i, token) for i, token in enumerate(ids)]
+    draft = draft_limit is not None
+    return Batch(shape, draft, torch.from_numpy(spans), _items(tokens, shape.tokens), _items(samples, shape.samples))
+
+
+def _items(lines: list[tuple[int, ...]], bound: int) -> Items:
+    table = torch.full((bound, Item.WIDTH), -(2**30), dtype=torch.int32)
+    table[: len(lines)] = torch.tensor(lines, dtype=torch.int32).view(-1, Item.WIDTH)
+    return Items(table, torch.tensor([len(lines)], dtype=torch.int32))
+
+
+def _offer(state: State, row: np.ndarray, token: int, confidence: int) -> None:
+    """Note a draft, send it to verification if its odds are worth a target row, and decide whether to go on."""
+    policy, index = state.policy.numpy(), row[Row.TRIED]
+    row[Row.DRAFTS + index], row[Row.CONFIDENCE + index] = token, confidence
+    row[Row.TRIED] += 1
+    odds = policy[Policy.ACCEPTANCE, row[Row.CONFIDENCE : Row.CONFIDENCE + index + 1]].prod()
+    keep = odds >= policy[Policy.KEEP, index]
+    if keep:
+        state.tokens[row[Row.SLOT], state.slots[row[Row.SLOT], Slot.LENGTH] + index] = token
+        row[Row.DRAFTED] += 1
+    row[Row.ROOM] = row[Row.ROOM] - 1 if keep and odds >= policy[Policy.GO, index] else 0
+
+
+def extend_drafts(state: State, batch: Batch, picks: list[Pick]) -> None:
+    for row, span in zip(state.rows.numpy(), batch.spans.tolist(), strict=False):
+        if not span[Span.COUNT]:
+            continue
+        state.slots[span[Span.SLOT], Slot.DRAFT_CACHED] += span[Span.COUNT]
+        if span[Span.SAMPLES] and (pick := picks[span[Span.SAMPLE_START]]).token >= 0:
+            _offer(state, row, pick.token, min(int(pick.confidence * BINS), BINS - 1))
+        else:
+            row[Row.ROOM] = 0
+        row[Row.DRAFT_FEED] = min(row[Row.ROOM], 1)
+
+
+def lookup(state: State, rows: int, shortest: int, longest: int) -> None:
+    for row in state.rows[:rows].numpy():
+        if not row[Row.ROOM]:
+            continue
+        slot, tokens = state.slots[row[Row.SLOT]].tolist(), state.tokens[row[Row.SLOT]].numpy()
+        length, text = slot[Slot.LENGTH], tokens[: slot[Slot.LENGTH]].tolist()
+        matches = (
+            (size, end)
+            for size in range(longest, shortest - 1, -1)
+            for end in range(length - 1, size - 1, -1)
+            if text[end - size : end] == text[-size:]
+        )
+        size, end = next(matches, (0, 0))
+        # The copy may run into its own drafts, which continues a repeating pattern.
+        while size and row[Row.ROOM] and length + row[Row.TRIED] + 1 < slot[Slot.LIMIT]:
+            _offer(state, row, int(tokens[end + row[Row.TRIED]]), min(size + row[Row.TRIED], BINS - 1))
+
+
+def verify(state: State, batch: Batch, picks: list[Pick]) -> None:
+    """Emit the target's picks up to and including the first that differs from its draft."""
+    for row, span in zip(state.rows.numpy(), batch.spans.tolist(), strict=False):
+        if not span[Span.COUNT]:
+            continue
+        slot, tokens = state.slots[span[Span.SLOT]].numpy(), state.tokens[span[Span.SLOT]].numpy()
+        fault = Fault.NOT_FINITE if slot[Slot.FAULTS] else Fault.NONE
+        length, emitted = slot[Slot.LENGTH], 0
+        for i in range(span[Span.SAMPLES]):
+            token = picks[span[Span.SAMPLE_START] + i].token
+            if fault or token < 0:
+                fault = fault or Fault(-token)
+                break
+            if span[Span.FIRST] + span[Span.COUNT] - span[Span.SAMPLES] + i + 1 < length:
+                continue  # a prompt token was scored
+            accepted = emitted < row[Row.DRAFTED] and token == tokens[length + emitted]
+            tokens[length + emitted] = row[Row.TOKENS + emitted] = token
+            emitted += 1
+            if not accepted:
+                break
+        slot[Slot.LENGTH] += emitted
+        slot[Slot.CACHED] += row[Row.FEED] + max(emitted - 1, 0)
+        slot[Slot.DRAFT_CACHED] = min(slot[Slot.DRAFT_CACHED], slot[Slot.CACHED])
+        if fault:
+            slot[Slot.LIMIT] = 0
+        row[Row.EMITTED], row[Row.FAULT], row[Row.SAMPLE_START] = emitted, fault, span[Span.SAMPLE_START]
+        row[Row.DRAFT_CACHED], row[Row.CLIPPED] = slot[Slot.DRAFT_CACHED], slot[Slot.CLIPPED]

@@ -1,0 +1,114 @@
+"""From one line of logits to one token, under every sampling option and both verification rules."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fp8spec.kernels.tensors import Batch, State
+from fp8spec.plan import Ban, Fault, Item, Knob, Noise, Row, Slot
+
+
+class Pick(NamedTuple):
+    token: int  # or minus a `Fault`
+    # The largest probability. It must not depend on the token drawn: dropping drafts by it would bias the standard rule.
+    confidence: float = 0.0
+
+
+def pick(logits: Tensor, index: int, state: State, batch: Batch) -> Pick:
+    """The token that this model puts after sample `index`. A draft is accepted when the target picks it."""
+    item = batch.samples.table[index].tolist()
+    slot, position = state.slots[item[Item.SLOT]].tolist(), item[Item.POSITION] + 1
+    if not logits.isfinite().all():
+        return Pick(-Fault.NOT_FINITE)
+    if position < slot[Slot.LENGTH]:
+        state.logits[index] = logits
+        result = Pick(int(state.tokens[item[Item.SLOT], position]))
+    else:
+        result = _draw(logits, state, state.rows[item[Item.ROW]].tolist(), position, batch.draft)
+    if slot[Slot.LOGPROBS] >= 0 and not batch.draft and result.token >= 0:
+        _report_logprobs(logits, result.token, slot[Slot.LOGPROBS], state.logprobs[index], state.logprob_ids[index])
+    return result
+
+
+def _draw(logits: Tensor, state: State, row: list[int], position: int, draft: bool) -> Pick:
+    slot, knobs = state.slots[row[Row.SLOT]].tolist(), state.knobs[row[Row.SLOT]].tolist()
+    temperature = knobs[Knob.TEMPERATURE]
+    scores = _adjust(logits, state, row[Row.SLOT], position) if slot[Slot.STORED] else logits
+    if scores.max() == -math.inf:
+        return Pick(-Fault.NOTHING_ALLOWED)
+    if not temperature:
+        return Pick(int(scores.argmax()), float(scores.double().softmax(0).max()))
+    scores = scores.double() / temperature
+    if slot[Slot.STORED]:
+        scores = _truncate(scores, knobs[Knob.MIN_P], slot[Slot.TOP_K], knobs[Knob.TOP_P])
+    p, stream, offset = scores.softmax(0), Noise.SHARED, position - slot[Slot.LENGTH]
+    seed, confidence = (slot[Slot.SEED_LOW], slot[Slot.SEED_HIGH]), float(p.max())
+    if state.proposals is not None and slot[Slot.STORED]:
+        if draft:
+            state.proposals[row[Row.PROPOSAL] + offset], stream = p, Noise.DRAFT
+        elif offset < row[Row.DRAFTED]:
+            q, drafted = state.proposals[row[Row.PROPOSAL] + offset], int(state.tokens[row[Row.SLOT], position])
+            residual = (p - q).clamp(min=0)
+            if uniform(seed, 1, position, Noise.ACCEPT) * q[drafted] < p[drafted] or not residual.any():
+                return Pick(drafted, confidence)
+            scores = residual.log()
+    gumbel = -(-(-uniform(seed, len(scores), position, stream)).log1p()).log()
+    return Pick(int((scores + gumbel).argmax()), confidence)
+
+
+def _adjust(logits: Tensor, state: State, index: int, position: int) -> Tensor:
+    """Bias, penalties, masks and bans. The history includes the drafts before `position`."""
+    slot, knobs = state.slots[index].tolist(), state.knobs[index].tolist()
+    history, scores = state.tokens[index, :position].long(), logits.clone()
+    scores[state.bias_ids[index, : slot[Slot.BIASES]]] += state.bias_values[index, : slot[Slot.BIASES]]
+    seen, repetition = scores[history], knobs[Knob.REPETITION]
+    scores[history] = torch.where(seen > 0, seen / repetition, seen * repetition)
+    counts = history[slot[Slot.PROMPT] :].bincount(minlength=len(scores))
+    scores -= counts * knobs[Knob.FREQUENCY] + (counts > 0) * knobs[Knob.PRESENCE]
+    if slot[Slot.MASKED]:
+        ids = torch.arange(len(scores))
+        scores[state.masks[index, position - slot[Slot.LENGTH], ids // 32] >> ids % 32 & 1 == 0] = -math.inf
+    latest_first = history[slot[Slot.PROMPT] :].flip(0).tolist()
+    for ban in state.bans[index, : slot[Slot.BANS]].tolist():
+        prefix = [token for token in ban[Ban.PREFIX :] if token >= 0]
+        if position < ban[Ban.UNTIL] and latest_first[: len(prefix)] == prefix:
+            scores[ban[Ban.TOKEN]] = -math.inf
+    return scores
+
+
+def _truncate(scores: Tensor, min_p: float, top_k: int, top_p: float) -> Tensor:
+    """Min-p, then top-k, then top-p over what is left. Each is a threshold, so equal scores stay or go together."""
+    kept = scores.sort(descending=True).values
+    if min_p > 0:
+        kept = kept[kept >= kept[0] + math.log(min_p)]
+    if 0 < top_k < len(kept):
+        kept = kept[kept >= kept[top_k - 1]]
+    if top_p < 1:
+        p = kept.softmax(0)
+        kept = kept[p.cumsum(0) - p < top_p]
+    return scores.masked_fill(scores < kept[-1], -math.inf)
+
+
+def _report_logprobs(logits: Tensor, token: int, top: int, values: Tensor, ids: Tensor) -> None:
+    """Logprobs are the model's own, before any option changes them. Ties go to the lower id."""
+    logprobs, best = logits.double().log_softmax(0), logits.argsort(descending=True, stable=True)[:top]
+    values[0], ids[0] = logprobs[token], (logits > logits[token]).sum() + 1
+    values[1 : 1 + top], ids[1 : 1 + top] = logprobs[best], best
+
+
+def uniform(seed: tuple[int, int], tokens: int, position: int, stream: int) -> Tensor:
+    """The first word of Philox4x32-10 for each token id, mapped into (0, 1).
+
+    Gumbel noise is -log(-log(1 - u)): the large values that decide a draw come from small u, where float32 is precise.
+    """
+    low = np.uint64(0xFFFFFFFF)
+    c0, c1, c2, c3 = np.arange(tokens, dtype=np.uint64), np.uint64(position), np.uint64(stream), np.uint64(0)
+    k0, k1 = (np.uint64(half & 0xFFFFFFFF) for half in seed)
+    for _ in range(10):
+        a, b = c0 * np.uint64(0xD2511F53), c2 * np.uint64(0xCD9E8D57)
+        c0, c1, c2, c3 = b >> 32 ^ c1 ^ k0, b & low, a >> 32 ^ c3 ^ k1, a & low  # type: ignore[assignment]
+        k0, k1 = k0 + np.uint64(0x9E3779B9) & low, k1 + np.uint64(0xBB67AE85) & low
+    return torch.from_numpy(np.minimum((c0 + 0.5) * 2.0**-32, 1 - 2.0**-24))

@@ -1,0 +1,122 @@
+"""The arguments of the kernels: plain bundles of device tensors."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp8spec.plan import BINS, MAX_BANS, MAX_BIASES, Ban, Knob, Policy, Row, Shape, Slot
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix that maps `inputs` features to `outputs`. Scales are in terms of the back end's FP8 format."""
+
+    values: Tensor  # [outputs, inputs], FP8 or BF16; after `Kernels.pack`, in the back end's own layout
+    outputs: int
+    inputs: int
+    scales: Tensor | None = None  # float32 [outputs]; present exactly when the values are FP8
+    bias: Tensor | None = None  # float32 [outputs]
+    input_scale: float | None = None  # a static scale for the FP8 input; without it each token gets its own
+
+
+@dataclass(frozen=True)
+class Activations:
+    """The input of one `Weight`: rounded to FP8 if the weight is FP8, else to BF16."""
+
+    values: Tensor  # [tokens, inputs]. The CPU back end holds FP8 values in BF16, which is exact.
+    scales: Tensor | None = None  # float32 [tokens]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention, with its part of the model's KV pool."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    page_size: int  # a power of two, at least 16
+    rotary: Tensor  # float32 [positions, head_size]: cosines, then sines; feature i pairs with i + head_size / 2
+    cache: Tensor  # FP8 or BF16 [2, pages, kv_heads, page_size * head_size]; see `Kernels.view_cache`
+    k_scale: float = 1.0  # cached value times scale is the real value; 1 for a BF16 cache
+    v_scale: float = 1.0
+    window: int = 0  # a token sees this many positions, itself included; 0 for all
+    q_gain: Tensor | None = None  # float32 [head_size]: RMS norm of each head, before RoPE
+    k_gain: Tensor | None = None
+    eps: float = 0.0
+    fp8_products: bool = False  # round Q and the probabilities to FP8, not BF16; needs an FP8 cache
+
+
+@dataclass(frozen=True)
+class Items:
+    """The tokens or the samples of a pass, packed at the front of a table. Lines from `count` on hold garbage."""
+
+    table: Tensor  # int32 [bound, Item.WIDTH]
+    count: Tensor  # int32 [1]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One pass of one model, as `Kernels.arrange` laid it out."""
+
+    shape: Shape
+    draft: bool
+    spans: Tensor  # int32 [shape.rows, Span.WIDTH]
+    tokens: Items
+    samples: Items
+
+
+@dataclass(frozen=True)
+class State:
+    """All that lives on the device between steps, apart from weights and KV. `fp8spec.plan` names the columns."""
+
+    slots: Tensor  # int32 [slots, Slot.WIDTH]
+    knobs: Tensor  # float32 [slots, Knob.WIDTH]
+    tokens: Tensor  # int32 [slots, max_len + 1]; drafts are written past LENGTH
+    pages: Tensor  # int32 [slots, pages]; one page number serves both pools. Unused entries hold garbage.
+    bias_ids: Tensor  # int32 [slots, MAX_BIASES], distinct within a slot
+    bias_values: Tensor  # float32 [slots, MAX_BIASES]
+    bans: Tensor  # int32 [slots, MAX_BANS, Ban.WIDTH]
+    masks: Tensor  # int32 [slots, drafts + 1, ceil(vocab / 32)]: by index in the run, a set bit for each allowed token
+    rows: Tensor  # int32 [slots, Row.WIDTH]
+    policy: Tensor  # float32 [Policy.HEIGHT, BINS]
+    logits: Tensor  # float32 [samples, vocab]: scratch for stored samples; stays raw for those inside a prompt
+    logprobs: Tensor  # float32 [samples, 1 + top]: the chosen token's, then the top ones
+    logprob_ids: Tensor  # int32 [samples, 1 + top]: the chosen token's rank from 1, then the top tokens
+    proposals: Tensor | None  # float32 [samples, vocab]: the draft's probabilities. Present under the standard rule.
+
+    @staticmethod
+    def allocate(
+        device: torch.device | str,
+        *,
+        slots: int,
+        max_len: int,
+        page_size: int,
+        vocab: int,
+        samples: int,
+        drafts: int,
+        top_logprobs: int,
+        standard: bool,
+    ) -> "State":
+        def ints(*shape: int) -> Tensor:
+            return torch.empty(shape, dtype=torch.int32, device=device)
+
+        def floats(*shape: int) -> Tensor:
+            return torch.empty(shape, dtype=torch.float32, device=device)
+
+        return State(
+            slots=ints(slots, Slot.WIDTH).zero_(),
+            knobs=floats(slots, Knob.WIDTH).zero_(),
+            tokens=ints(slots, max_len + 1),
+            pages=ints(slots, -(-max_len // page_size)),
+            bias_ids=ints(slots, MAX_BIASES),
+            bias_values=floats(slots, MAX_BIASES),
+            bans=ints(slots, MAX_BANS, Ban.WIDTH),
+            masks=ints(slots, drafts + 1, -(-vocab // 32)),
+            rows=ints(slots, Row.WIDTH).zero_(),
+            policy=floats(Policy.HEIGHT, BINS).zero_(),
+            logits=floats(samples, vocab),
+            logprobs=floats(samples, 1 + top_logprobs),
+            logprob_ids=ints(samples, 1 + top_logprobs),
+            proposals=floats(samples, vocab) if standard else None,
+        )

@@ -1,0 +1,1 @@
+"""Model descriptions, checkpoint reading, and the forward pass."""

@@ -1,0 +1,136 @@
+"""What host and device tell each other: the columns of the device's tables, and the shapes of a step.
+
+The host decides shapes, which are upper bounds. The device owns positions, token values and the true counts.
+`kernels/cpu/tables.h` mirrors these columns.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+MAX_DRAFTS = 15
+BINS = 16  # a draft's confidence is reported as one of this many bins
+MAX_BIASES = 1024
+MAX_BANS = 256
+
+
+class Slot(IntEnum):
+    """Columns of `State.slots` (int32): one running sequence each."""
+
+    LENGTH = 0  # tokens known for certain: the prompt and all that was emitted
+    CACHED = 1  # positions that hold the target's KV
+    DRAFT_CACHED = 2  # positions that hold the draft's KV
+    PROMPT = 3  # length of the prompt
+    LIMIT = 4  # the sequence is inert once LENGTH reaches this
+    SEED_LOW = 5
+    SEED_HIGH = 6
+    STORED = 7  # 1: needs more than temperature, so its logits are stored; 0: the head's epilogue decides
+    TOP_K = 8  # 0 is off
+    LOGPROBS = 9  # how many top logprobs to report; -1 for no logprobs at all
+    BIASES = 10  # entries used in `State.bias_ids`
+    BANS = 11  # entries used in `State.bans`
+    MASKED = 12  # 1: `State.masks` applies
+    CLIPPED = 13  # K and V values of the target that saturated FP8, so far
+    FAULTS = 14  # above 0 once the target produced a K or V value that is not finite
+    WIDTH = 16
+
+
+class Knob(IntEnum):
+    """Columns of `State.knobs` (float32), by slot."""
+
+    TEMPERATURE = 0  # 0 is greedy
+    TOP_P = 1
+    MIN_P = 2
+    REPETITION = 3
+    FREQUENCY = 4
+    PRESENCE = 5
+    WIDTH = 8
+
+
+class Ban(IntEnum):
+    """Columns of `State.bans` (int32): TOKEN may not be drawn at a position below UNTIL that follows PREFIX."""
+
+    TOKEN = 0
+    UNTIL = 1
+    PREFIX = 2  # latest token first, padded with -1; it matches generated tokens only
+    WIDTH = 32
+
+
+class Row(IntEnum):
+    """Columns of `State.rows` (int32). The host uploads the first six and zeros, and reads the table back.
+
+    A row of zeros is padding: no kernel may write anything for it.
+    """
+
+    SLOT = 0
+    FEED = 1  # known tokens for the target to process
+    SAMPLES = 2  # how many of the last fed tokens go through the head
+    DRAFT_FEED = 3  # the most tokens that the draft model's next pass may process
+    ROOM = 4  # drafts that may still be made
+    PROPOSAL = 5  # this row's first line in `State.proposals`
+    TRIED = 6  # drafts made
+    DRAFTED = 7  # drafts sent to verification: TRIED, or one fewer when the last was too unsure
+    EMITTED = 8
+    FAULT = 9
+    SAMPLE_START = 10  # this row's first line in `State.logits`, `.logprobs` and `.logprob_ids`
+    DRAFT_CACHED = 11  # copies of the slot's columns after the step
+    CLIPPED = 12
+    DRAFTS = 16  # TRIED tokens
+    CONFIDENCE = 32  # TRIED bins
+    TOKENS = 48  # EMITTED tokens
+    WIDTH = 64
+
+
+class Fault(IntEnum):
+    NONE = 0
+    NOT_FINITE = 1
+    NOTHING_ALLOWED = 2
+
+
+class Policy(IntEnum):
+    """Lines of `State.policy` (float32, BINS wide). A draft's odds are the product of ACCEPTANCE over its run so far."""
+
+    ACCEPTANCE = 0  # by confidence bin
+    KEEP = 1  # by index in the run: the draft is verified if its odds are at least this
+    GO = 2  # by index in the run: another draft follows if its odds are at least this
+    HEIGHT = 3
+
+
+class Span(IntEnum):
+    """Columns of `Batch.spans` (int32): where one row's tokens and samples lie in a pass."""
+
+    SLOT = 0
+    FIRST = 1  # position of its first token
+    START = 2  # index of its first token: the sum of COUNT over earlier rows
+    COUNT = 3
+    SAMPLE_START = 4  # the sum of SAMPLES over earlier rows
+    SAMPLES = 5  # its last SAMPLES tokens go through the head
+    WIDTH = 8
+
+
+class Item(IntEnum):
+    """Columns of `Items.table` (int32): one token, or one sample, of a pass."""
+
+    ROW = 0
+    SLOT = 1
+    POSITION = 2  # a sample at position p draws the token at p + 1
+    SOURCE = 3  # a token's id, or a sample's index among the pass's tokens
+    WIDTH = 4
+
+
+class Noise(IntEnum):
+    """Streams of the generator. Its key is the seed, and its counter is (token id, position drawn, stream, 0)."""
+
+    SHARED = 0  # the target's draws, and the draft's under the coupled rule
+    DRAFT = 1  # the draft's draws under the standard rule
+    ACCEPT = 2  # the standard rule's uniform, at token id 0
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Upper bounds for one pass of one model."""
+
+    rows: int
+    tokens: int
+    samples: int
+    longest: int  # tokens of any one row
+    stored: bool = False  # whether any row may have `Slot.STORED`

@@ -1,0 +1,157 @@
+"""What goes into the engine, and what comes out of it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
+from typing import Any, Protocol
+
+import numpy as np
+
+from fp8spec.errors import RequestError
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """vLLM's sampling options, with its defaults."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    max_tokens: int | None = 16  # None: up to the context limit
+    min_tokens: int = 0
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        self._check("n", Integral, 1)
+        self._check("temperature", Real, 0)
+        self._check("top_p", Real, 0, 1, above=True)
+        self._check("top_k", Integral, -1)
+        self._check("min_p", Real, 0, 1)
+        self._check("presence_penalty", Real, -2, 2)
+        self._check("frequency_penalty", Real, -2, 2)
+        self._check("repetition_penalty", Real, 1e-6, 1e6)
+        if self.seed is not None:
+            self._check("seed", Integral, -(2**63), 2**64 - 1)
+        for name in ("max_tokens", "logprobs", "prompt_logprobs"):
+            if getattr(self, name) is not None:
+                self._check(name, Integral, 0)
+        self._check("min_tokens", Integral, 0, math.inf if self.max_tokens is None else self.max_tokens)
+        if 0 < self.temperature < 0.01:  # as vLLM does
+            self.temperature = 0.01
+        if "" in self.stop_strings:
+            raise RequestError("stop cannot contain an empty string", "stop")
+        if self.stop_strings and not self.detokenize:
+            raise RequestError("stop strings need detokenize=True", "stop")
+        if any(not word.strip() for word in self.bad_words or ()):
+            raise RequestError("bad_words cannot contain an empty string", "bad_words")
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise RequestError("allowed_token_ids cannot be empty", "allowed_token_ids")
+        if any(math.isnan(value) for value in (self.logit_bias or {}).values()):
+            raise RequestError("logit_bias values must be numbers", "logit_bias")
+
+    def _check(self, name: str, kind: type, low: float, high: float = math.inf, above: bool = False) -> None:
+        value: Any = getattr(self, name)
+        if not isinstance(value, kind) or not low <= value <= high or value == math.inf or (above and value == low):
+            bounds = f"{'above' if above else 'at least'} {low}" + (f" and at most {high}" if high < math.inf else "")
+            noun = "a whole number" if kind is Integral else "a number"
+            raise RequestError(f"{name} must be {noun} {bounds}, got {value!r}", name)
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+
+
+class Constraint(Protocol):
+    """A grammar, as the engine sees it. It follows one sequence."""
+
+    def fill_masks(self, drafts: Sequence[int], masks: np.ndarray) -> None:
+        """Set `masks[i]` (int32, a bit a token) to what may follow `drafts[:i]`, for i up to len(drafts).
+
+        Lines after an illegal draft may be left as they are. The constraint does not advance.
+        """
+
+    def advance(self, token: int) -> None:
+        """Take a token that was emitted."""
+
+
+@dataclass
+class Request:
+    """One sequence to generate. For `n` above 1, add one request for each of `choices(params)`."""
+
+    id: str
+    prompt: list[int]
+    params: SamplingParams
+    cache_salt: str | None = None
+    constraint: Constraint | None = None
+    keep_logits: bool = False  # with `prompt_logprobs`: also return the prompt's whole logits
+
+
+def choices(params: SamplingParams) -> list[SamplingParams]:
+    """Split `n` samples into single ones. As in vLLM, choice i is seeded with seed + i."""
+    seeds = [None if params.seed is None else (params.seed + i) % 2**64 for i in range(params.n)]
+    return [replace(params, n=1, seed=seed) for seed in seeds]
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    """The model's own logprobs at one position, before any sampling option."""
+
+    token: int
+    logprob: float
+    rank: int  # from 1
+    top: list[tuple[int, float]]  # best first
+
+
+@dataclass
+class Update:
+    """What one step added to one request. Its last update has a finish reason."""
+
+    id: str
+    tokens: list[int] = field(default_factory=list)
+    text: str = ""  # never half a character, and never the start of a stop string
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # one for each token, if asked for
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # the next few, from the prompt's second token
+    prompt_logits: np.ndarray | None = None  # float32, a line for each of `prompt_logprobs`
+    cached_tokens: int = 0  # of the prompt, found in the prefix cache
+    finish_reason: str | None = None  # stop, length or error
+    stop_reason: int | str | None = None  # the stop token or string, unless it was the model's end token
+    error: str | None = None
+
+
+@dataclass
+class Stats:
+    """The engine's counters since it started, and its gauges."""
+
+    steps: int = 0
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    prefix_cache_queries: int = 0  # in tokens
+    prefix_cache_hits: int = 0
+    preemptions: int = 0
+    drafts: int = 0  # runs verified
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    accepted_per_position: list[int] = field(default_factory=list)
+    clipped_values: int = 0  # K and V values that saturated FP8
+    running: int = 0
+    waiting: int = 0
+    kv_cache_usage: float = 0.0  # share of pages held by running requests
+    fragmentation: float = 0.0  # share of steps from a running request's page to its next that are not contiguous
+    draft_length: float = 0.0  # mean over the decoding rows of the last step

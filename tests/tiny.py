@@ -1,0 +1,60 @@
+"""Tiny random checkpoints, with a byte-level tokenizer and a chat template."""
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPECIAL = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
+EOS = 2
+MERGES = [("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("i", "n"), ("Ġ", "a"), ("e", "r"), ("o", "n"), ("r", "e"), ("a", "t")]
+VOCAB = len(SPECIAL) + 256 + len(MERGES)
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def write_tokenizer(folder):
+    pieces = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()) + [a + b for a, b in MERGES]
+    core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, MERGES))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(SPECIAL)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=SPECIAL[EOS], chat_template=TEMPLATE)
+    tokenizer.save_pretrained(folder)
+
+
+def write_model(folder, seed=0, model_type="llama", **overrides):
+    """A BF16 model whose output depends on its context and is neither flat nor certain."""
+    sizes = dict(hidden_size=128, intermediate_size=192, num_hidden_layers=2, num_attention_heads=4)
+    sizes |= dict(num_key_value_heads=2, head_dim=64, vocab_size=VOCAB, max_position_embeddings=256)
+    sizes |= dict(initializer_range=0.08, bos_token_id=1, eos_token_id=EOS, tie_word_embeddings=False)
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | overrides))
+    with torch.no_grad():
+        for vector in (p for p in model.parameters() if p.dim() == 1):
+            vector += 0.1 * torch.randn_like(vector)
+        model.model.norm.weight *= 3
+    model.bfloat16().save_pretrained(folder)
+    write_tokenizer(folder)
+    return str(folder)
+
+
+def edit_weights(folder, edit):
+    """Call `edit` on the dict of a checkpoint's tensors, and save what it leaves."""
+    path = f"{folder}/model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    edit(tensors)
+    save_file(tensors, path, {"format": "pt"})
+    return str(folder)
+
+
+def write_draft(folder, noise=0.12, **overrides):
+    """The model of `write_model` with noise on its weights, so that some drafts are accepted and some are not."""
+
+    def blur(tensors):
+        for tensor in tensors.values():
+            tensor += noise * tensor.std() * torch.randn_like(tensor)
+
+    return edit_weights(write_model(folder, **overrides), blur)
