@@ -1,0 +1,87 @@
+"""A token's results must be the same, bit for bit, however its step was put together."""
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fp8spec.doctor.compare import require, same
+from fp8spec.doctor.scene import Design, Model, Scene, Sequence
+from fp8spec.doctor.twin import on_host, total
+from fp8spec.kernels.protocol import Kernels
+from fp8spec.kernels.tensors import Activations, Batch
+from fp8spec.plan import Row, Span
+
+FRESH = 72  # more than a skinny GEMM takes at once
+NEIGHBOURS = [Sequence(40, seed=1, temperature=1.0), Sequence(9, fresh=9, seed=2), Sequence(21, seed=3)]
+
+
+def check_invariance(kernels: Kernels, design: Design, length: int) -> None:
+    """Feed the last tokens of a prompt of `length` at once, and then in other ways."""
+    subject = Sequence(length, fresh=FRESH, scored=True, logprobs=2, temperature=1.0)
+    want = _trace(Scene(kernels, design, [subject]), 0, [(FRESH, 0)])
+    ways = {
+        "in small chunks": ([subject], 0, [(1, 0), (5, 0), (17, 0), (48, 0), (1, 0)]),
+        "in a batch with wide bounds": ([*NEIGHBOURS[:2], subject, NEIGHBOURS[2]], 2, [(3, 66), (FRESH - 3, 5)]),
+    }
+    for way, (sequences, row, steps) in ways.items():
+        for stage, got in _trace(Scene(kernels, design, sequences), row, steps).items():
+            # Sums are compared before rounding where both sides show them: rounding hides most changes of order.
+            coarser = min(got.dtype, want[stage].dtype, key=lambda dtype: dtype.itemsize)
+            same(f"{stage} {way}", got.to(coarser), want[stage].to(coarser))
+
+
+def check_replay(kernels: Kernels) -> None:
+    """A recorded step follows the tables, not the values that they held when it was recorded."""
+    sequences = [replace(sequence, fresh=1) for sequence in NEIGHBOURS]
+    results = []
+    for recorded in (False, True):
+        scene = Scene(kernels, Design(), sequences)
+        model = Model(scene)
+        step = partial(model.run, scene.plan(spare=1))
+        step()
+        scene.plan([1, 0, 0])
+        before = on_host(scene.state.slots)
+        replay = kernels.capture(step) if recorded else step
+        same("slots after recording", scene.state.slots.cpu(), before)
+        for chunks in ([1, 1, 1], [0, 1, 1]):
+            scene.plan(chunks)
+            replay()
+            require(scene.column(Row.EMITTED) == chunks, "a replayed step did not emit one token for each live row")
+        results.append([on_host(table) for table in (scene.state.slots, scene.state.tokens, model.attention.cache)])
+    for what, got, want in zip(("slots", "tokens", "cache"), results[1], results[0], strict=True):
+        same(f"{what} after replay", got, want)
+
+
+def _trace(scene: Scene, row: int, steps: list[tuple[int, int]]) -> dict[str, Tensor]:
+    """All that the kernels compute for one row, over steps given as (its chunk, spare room in the bounds)."""
+    model, state = Model(scene), scene.state
+    pieces: dict[str, list[Tensor]] = defaultdict(list)
+    span: list[int] = []
+
+    def see(stage: str, result: object) -> None:
+        if isinstance(result, Batch):
+            span[:] = result.spans[row].tolist()
+            return
+        lines = slice(span[Span.START], span[Span.START] + span[Span.COUNT])
+        if isinstance(result, Activations):
+            pieces[stage].append(on_host(result.values[lines]).float())
+            if result.scales is not None:
+                pieces[f"scales of {stage}"].append(on_host(result.scales[lines]))
+        elif isinstance(result, Tensor):
+            pieces[stage].append(total(on_host(result[:, lines])) if result.dim() == 3 else on_host(result[lines]))
+
+    for chunk, spare in steps:
+        model.run(scene.plan([chunk if i == row else 6 for i in range(len(scene.sequences))], spare=spare), see=see)
+        lines = slice(span[Span.SAMPLE_START], span[Span.SAMPLE_START] + span[Span.SAMPLES])
+        pieces["logits"].append(on_host(state.logits[lines][: chunk - scene.column(Row.EMITTED)[row]]))
+        pieces["logprobs"].append(on_host(state.logprobs[lines, :3]))
+    require(scene.column(Row.EMITTED)[row] == 1, "the prompt's last chunk emitted no token")
+    pieces["drawn token"].append(on_host(state.rows[row, Row.TOKENS, None]))
+    joined = {}
+    for stage, parts in pieces.items():
+        coarsest = min((part.dtype for part in parts), key=lambda dtype: dtype.itemsize)
+        joined[stage] = torch.cat([part.to(coarsest) for part in parts])
+    return joined

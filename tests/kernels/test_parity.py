@@ -1,0 +1,18 @@
+import pytest
+
+from fp8spec.doctor.parity import CASES
+from fp8spec.fp8 import E4M3FN, E4M3FNUZ
+from fp8spec.kernels.cpu import CpuKernels, available_isas
+from fp8spec.kernels.reference import ReferenceKernels
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("isa", available_isas())
+def test_cpu_kernels_match_their_twins(isa, case):
+    CASES[case](CpuKernels(isa))
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("fp8", [E4M3FN, E4M3FNUZ], ids=lambda fp8: fp8.name)
+def test_reference_is_invariant_and_reaches_what_each_case_is_for(fp8, case):
+    CASES[case](ReferenceKernels(fp8))
