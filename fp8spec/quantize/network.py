@@ -1,0 +1,130 @@
+"""transformers' own model, with the weights of one decoder layer in memory at a time."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from fp8spec.errors import Fp8SpecError
+from fp8spec.models.checkpoint import Checkpoint
+
+EMBEDDING = "model.embed_tokens.weight"
+
+
+class Experts(nn.ModuleList):
+    """Experts as separate linears, the way checkpoints store them. transformers stacks them, which hides them."""
+
+    def __init__(self, stacked: Any, roles: tuple[str, str, str]) -> None:
+        count, hidden, inner = stacked.down_proj.shape
+        shapes = dict(zip(roles, [(hidden, inner), (hidden, inner), (inner, hidden)], strict=True))
+        super().__init__(
+            nn.ModuleDict({role: nn.Linear(*shape, bias=False) for role, shape in shapes.items()}) for _ in range(count)
+        )
+        self.unreached = set(range(count))
+
+    def forward(self, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        total = torch.zeros_like(states)
+        for expert in chosen.unique().tolist():
+            self.unreached.discard(expert)
+            rows, ranks = torch.where(chosen == expert)
+            gate, up, down = self[expert].children()
+            inputs = states[rows]
+            total[rows] += down(nn.functional.silu(gate(inputs)) * up(inputs)) * weights[rows, ranks, None]
+        return total
+
+
+class _Recorder(nn.Module):
+    """Stands in for a decoder layer, to learn the mask and rotary tables that the model would give it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.arguments: dict[str, Any] = {}
+
+    def forward(self, states: Tensor, **arguments: Any) -> Tensor:
+        self.arguments = arguments
+        return states
+
+
+class Network:
+    """Building one checks the checkpoint's tensors against the architecture, and reads no weight."""
+
+    def __init__(self, folder: Path) -> None:
+        self.checkpoint = Checkpoint(folder)
+        self.config = AutoConfig.from_pretrained(folder)
+        self._mixtral = self.config.model_type == "mixtral"
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(
+                self.config, dtype=torch.float32, attn_implementation="sdpa"
+            ).eval()
+            for mlp in (layer.mlp for layer in model.model.layers if hasattr(layer.mlp, "experts")):
+                roles = ("w1", "w3", "w2") if self._mixtral else ("gate_proj", "up_proj", "down_proj")
+                mlp.experts = Experts(mlp.experts, roles)
+        self.shapes = {self._on_disk(name): tensor.shape for name, tensor in model.state_dict().items()}
+        if self.config.tie_word_embeddings and "lm_head.weight" not in self.checkpoint.files:
+            del self.shapes["lm_head.weight"]
+        self._check_tensors()
+        self.linears = list(self.linears_of(model.model, "model"))
+        self.routers = [name.removesuffix(".weight") for name in self.shapes if name.endswith(".gate.weight")]
+
+        self._body, self._layers = model.model, model.model.layers
+        self._body.layers = nn.ModuleList(_Recorder() for _ in self._layers)
+        self._body.norm = nn.Identity()
+        self._body.rotary_emb = type(self._body.rotary_emb)(self.config)
+
+    @property
+    def depth(self) -> int:
+        return len(self._layers)
+
+    def _on_disk(self, name: str) -> str:
+        return name.replace(".mlp.", ".block_sparse_moe.") if self._mixtral else name
+
+    def _check_tensors(self) -> None:
+        folder = self.checkpoint.folder
+        for name, shape in self.shapes.items():
+            tensor = self.checkpoint.read(name)
+            if tensor.shape != shape:
+                raise Fp8SpecError(
+                    f"{name} in {folder} is {list(tensor.shape)}, but config.json makes it {list(shape)}"
+                )
+            if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+                raise Fp8SpecError(f"{name} in {folder} is {tensor.dtype}; quantize needs 16- or 32-bit weights")
+        for name in self.checkpoint.files:
+            if name not in self.shapes and not name.endswith("rotary_emb.inv_freq"):  # old Llama files hold that table
+                raise Fp8SpecError(f"{folder} has the tensor {name}, which its config.json has no place for")
+
+    def linears_of(self, module: nn.Module, prefix: str) -> dict[str, nn.Linear]:
+        named = module.named_modules(prefix=prefix)
+        return {self._on_disk(name): child for name, child in named if isinstance(child, nn.Linear)}
+
+    def embed(self, samples: list[list[int]]) -> list[Tensor]:
+        table = self.checkpoint.read(EMBEDDING)
+        if (largest := max(map(max, samples))) >= len(table):
+            folder = self.checkpoint.folder
+            raise Fp8SpecError(
+                f"the tokenizer of {folder} gives the id {largest}, but the model has {len(table)} tokens"
+            )
+        return [table[ids].float()[None] for ids in samples]
+
+    def load_layer(self, index: int, device: torch.device) -> nn.Module:
+        """In float32, so that each weight is rounded once, straight to FP8. Most CPUs also multiply it faster."""
+        layer, weights = copy.deepcopy(self._layers[index]), {}
+        for name in layer.state_dict():
+            stored = self._on_disk(f"model.layers.{index}.{name}")
+            weights[name] = self.checkpoint.read(stored).to(device, torch.float32, copy=True)
+            if not is_finite(weights[name]):
+                raise Fp8SpecError(f"{stored} in {self.checkpoint.folder} holds NaN or infinity")
+        layer.load_state_dict(weights, assign=True)
+        return layer
+
+    def run_layer(self, index: int, layer: nn.Module, states: Tensor, cache: Any) -> Tensor:
+        """Take one sample through a loaded layer. `cache.update` is shown its keys and values."""
+        self._body.rotary_emb.to(states.device)
+        self._body(inputs_embeds=states, use_cache=False)
+        return layer(states, **self._body.layers[index].arguments | {"past_key_values": cache})
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return all(end.isfinite() for end in tensor.aminmax())  # no temporary of the tensor's size

@@ -1,0 +1,67 @@
+"""Whether a draft will pay: acceptance is measured, and the speed-up is projected from it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fp8spec.plan import MAX_DRAFTS
+
+PROMPTS = [
+    "Explain why bread goes stale.",
+    "Write a Python function that counts the words in a file.",
+    "A train covers 210 km in 3 hours. How long does it need for 350 km?",
+    "Write a short email that moves a meeting to Friday.",
+    "Tell a story about a lighthouse keeper.",
+    "List some tips for learning a language.",
+]
+TOKENS = 32
+CONTEXT = 256
+# The projection counts only the weights read, so a gain smaller than this is lost to the work that it leaves out.
+WORTHWHILE = 1.2
+
+
+@dataclass(frozen=True)
+class Pairing:
+    cost: float  # of a draft step, as a share of a target step
+    accepted: int
+    drafted: int
+
+    @property
+    def acceptance(self) -> float:
+        return self.accepted / self.drafted
+
+    def speedup(self, drafts: int) -> float:
+        """Leviathan et al.: the tokens that a round yields over what it costs, if acceptances are independent."""
+        return sum(self.acceptance**i for i in range(drafts + 1)) / (1 + drafts * self.cost)
+
+    def describe(self) -> list[str]:
+        best = max(range(1, MAX_DRAFTS + 1), key=self.speedup)
+        lines = [
+            f"Acceptance, measured: {self.acceptance:.0%} "
+            f"({self.accepted} of {self.drafted} greedy drafts on {len(PROMPTS)} short prompts)",
+            f"Speed-up, a projection: {self.speedup(best):.2f}x at draft length {best}, "
+            "for one client, if reading weights is all that costs time",
+        ]
+        if self.speedup(best) < WORTHWHILE:
+            lines.append(
+                "Warning: this pair is unlikely to pay. A draft from the target's family, a tenth to a twentieth of its "
+                "size, usually does best; `serve --spec-method ngram` needs none."
+            )
+        return lines
+
+
+def measure_acceptance(folder: Path) -> tuple[int, int]:
+    """Drafts accepted and drafts made by the checkpoint's pair, on the kernels that serve."""
+    from fp8spec import LLM, SamplingParams
+
+    pages = len(PROMPTS) * CONTEXT // 16
+    llm = LLM(
+        str(folder),
+        spec_tokens=1,
+        max_model_len=CONTEXT,
+        max_num_seqs=len(PROMPTS),
+        block_size=16,
+        num_gpu_blocks_override=pages,
+        enforce_eager=True,
+    )
+    llm.generate(PROMPTS, SamplingParams(temperature=0, max_tokens=TOKENS))
+    return llm.engine.stats.accepted_tokens, llm.engine.stats.draft_tokens

@@ -1,0 +1,102 @@
+"""Everything that touches AMD Quark: its config, its observers and quantizers, and its export format."""
+
+import os
+import sys
+from dataclasses import asdict
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8spec.quantize.recipe import Recipe, fused_group, input_role
+
+# Quark reads these on import. Without them it logs 18 KB and spends a minute in torch.compile.
+os.environ.setdefault("QUARK_LOG_LEVEL", "error")
+os.environ.setdefault("QUARK_DISABLE_COMPILE", "1")
+# Importing this module of Quark's builds a C++ extension, which needs a compiler and ninja. Only integer and MX formats
+# call it, so an empty one stands in. The name is private, which is one reason why pyproject.toml pins Quark's series.
+_extensions = ModuleType("quark.torch.kernel.hw_emulation.extensions")
+vars(_extensions)["kernel_ext"] = None
+sys.modules.setdefault(_extensions.__name__, _extensions)
+
+from quark.torch import LLMTemplate  # noqa: E402
+from quark.torch.export.config.config import JsonExporterConfig  # noqa: E402
+from quark.torch.export.nn.modules.qparamslinear import QParamsLinear  # noqa: E402
+from quark.torch.export.utils import _fix_state_dict_key_on_save  # noqa: E402
+from quark.torch.quantization.config.config import QConfig  # noqa: E402
+from quark.torch.quantization.config.type import ScaleType  # noqa: E402
+from quark.torch.quantization.nn.modules import QuantLinear  # noqa: E402
+from quark.torch.quantization.tensor_quantize import FakeQuantizeBase  # noqa: E402
+
+
+def _config(model_type: str, recipe: Recipe) -> QConfig:
+    scheme = {"ptpc": "ptpc_fp8", "static": "fp8"}[recipe.scheme]
+    config = LLMTemplate.get(model_type).get_config(scheme, kv_cache_scheme="fp8")
+    config.kv_cache_post_rope = True
+    for layer in [
+        config.global_quant_config,
+        *config.layer_quant_config.values(),
+        *config.kv_cache_quant_config.values(),
+    ]:
+        for spec in filter(None, [layer.weight, layer.input_tensors, layer.output_tensors]):
+            spec.scale_type = ScaleType.float32
+    return config
+
+
+def quantization_config(model_type: str, recipe: Recipe, unquantized: list[str]) -> dict[str, Any]:
+    """What Quark's exporter adds to config.json. It lists exact names, since vLLM reads no globs there."""
+    config = _config(model_type, recipe)
+    config.exclude = unquantized
+    export = JsonExporterConfig(kv_cache_group=config.kv_cache_group, min_kv_scale=config.min_kv_scale)
+    return config.to_dict() | {"export": asdict(export)}
+
+
+class LayerQuantizer:
+    """Watches one decoder layer while it runs unrounded, then exports it in FP8.
+
+    It doubles as the layer's KV cache, because transformers hands a cache its keys after QK norm and RoPE.
+    """
+
+    def __init__(self, model_type: str, recipe: Recipe, linears: dict[str, nn.Linear], device: torch.device) -> None:
+        config = _config(model_type, recipe)
+        self._headroom = recipe.kv_headroom
+        kv_spec = config.kv_cache_quant_config["*k_proj"].output_tensors
+        self._keys, self._values = (FakeQuantizeBase.get_fake_quantize(kv_spec, device) for _ in "kv")
+        self._linears = {name: QuantLinear.from_float(old, config.global_quant_config) for name, old in linears.items()}
+        if recipe.scheme == "static":
+            self._share_scales()
+            for name, linear in linears.items():
+                quantizer = self._linears[name].input_quantizer
+                linear.register_forward_pre_hook(lambda _, inputs, watcher=quantizer: watcher.observe(inputs[0]))
+        for linear in self._linears.values():
+            linear.weight_quantizer.observe(linear.weight)
+
+    def _share_scales(self) -> None:
+        """Give linears that are fused at serving one scale, so that no server has to round their weights again.
+
+        All experts share their input scales too, so one that calibration seldom or never reaches gets a safe one.
+        """
+        weights: dict[tuple[str, str], nn.Module] = {}
+        inputs: dict[tuple[str, str], nn.Module] = {}
+        for name, linear in self._linears.items():
+            parent, _, role = name.rpartition(".")
+            linear._weight_quantizer = weights.setdefault((parent, input_role(role)), linear.weight_quantizer)
+            linear._input_quantizer = inputs.setdefault((fused_group(name), input_role(role)), linear.input_quantizer)
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        self._keys.observe(keys * self._headroom)
+        self._values.observe(values * self._headroom)
+        return keys, values
+
+    def export(self, layer: str) -> dict[str, Tensor]:
+        """FP8 weights and all scales, under their names in the checkpoint."""
+        tensors = {
+            f"{layer}.self_attn.k_proj.output_scale": self._keys.scale,
+            f"{layer}.self_attn.v_proj.output_scale": self._values.scale,
+        }
+        for name, linear in self._linears.items():
+            exported = QParamsLinear.from_module(linear, "quark", "reorder").state_dict(prefix=f"{name}.")
+            exported.pop(f"{name}.bias", None)  # not rounded, so the source's own is kept
+            tensors |= {_fix_state_dict_key_on_save(key)[0]: tensor for key, tensor in exported.items()}
+        return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}  # shared scales become copies
