@@ -1,9 +1,13 @@
 """Whether a draft will pay: acceptance is measured, and the speed-up is projected from it."""
 
+import logging
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from fp8spec.errors import Fp8SpecError
 from fp8spec.plan import MAX_DRAFTS
+from fp8spec.request import Request, SamplingParams
 
 PROMPTS = [
     "Explain why bread goes stale.",
@@ -13,10 +17,12 @@ PROMPTS = [
     "Tell a story about a lighthouse keeper.",
     "List some tips for learning a language.",
 ]
-TOKENS = 32
-CONTEXT = 256
+_TOKENS = 48
+_CONTEXT = 192
+_SECONDS = 10  # a slow machine stops here, once it has verified _LEAST_DRAFTS
+_LEAST_DRAFTS = 48
 # The projection counts only the weights read, so a gain smaller than this is lost to the work that it leaves out.
-WORTHWHILE = 1.2
+_WORTHWHILE = 1.2
 
 
 @dataclass(frozen=True)
@@ -41,27 +47,38 @@ class Pairing:
             f"Speed-up, a projection: {self.speedup(best):.2f}x at draft length {best}, "
             "for one client, if reading weights is all that costs time",
         ]
-        if self.speedup(best) < WORTHWHILE:
+        if self.speedup(best) < _WORTHWHILE:
             lines.append(
-                "Warning: this pair is unlikely to pay. A draft from the target's family, a tenth to a twentieth of its "
-                "size, usually does best; `serve --spec-method ngram` needs none."
+                "Warning: this pair is unlikely to pay. A draft from the target's family, a tenth to a twentieth of "
+                "its size, usually does best; `serve --spec-method ngram` needs none."
             )
         return lines
 
 
 def measure_acceptance(folder: Path) -> tuple[int, int]:
     """Drafts accepted and drafts made by the checkpoint's pair, on the kernels that serve."""
-    from fp8spec import LLM, SamplingParams
+    from fp8spec.llm import LLM
 
-    pages = len(PROMPTS) * CONTEXT // 16
-    llm = LLM(
-        str(folder),
+    logging.getLogger("fp8spec").setLevel(logging.WARNING)  # this engine's memory plan says nothing about serving
+    engine = LLM(
+        folder,
         spec_tokens=1,
-        max_model_len=CONTEXT,
+        max_model_len=_CONTEXT,
         max_num_seqs=len(PROMPTS),
         block_size=16,
-        num_gpu_blocks_override=pages,
+        num_gpu_blocks_override=len(PROMPTS) * _CONTEXT // 16,
         enforce_eager=True,
-    )
-    llm.generate(PROMPTS, SamplingParams(temperature=0, max_tokens=TOKENS))
-    return llm.engine.stats.accepted_tokens, llm.engine.stats.draft_tokens
+    ).engine
+    tokenizer = engine.tokenizer
+    assert tokenizer is not None
+    for prompt in PROMPTS:
+        chat = bool(tokenizer.hf.chat_template)
+        text = tokenizer.render_chat([{"role": "user", "content": prompt}]) if chat else prompt
+        ids = tokenizer.encode(text, add_special_tokens=not chat)
+        engine.add(Request(prompt, ids, SamplingParams(temperature=0, max_tokens=_TOKENS)))
+    deadline = time.monotonic() + _SECONDS
+    while engine.busy and (time.monotonic() < deadline or engine.stats.draft_tokens < _LEAST_DRAFTS):
+        engine.step()
+    if not engine.stats.draft_tokens:
+        raise Fp8SpecError("the model ended every answer before a token was drafted")
+    return engine.stats.accepted_tokens, engine.stats.draft_tokens

@@ -37,11 +37,9 @@ def quantize(model: str, output: Path, recipe: Recipe, draft: str | None = None)
     output = output.expanduser().resolve()
     check_output(output)
     names = {"target": model} if draft is None else {"target": model, "draft": draft}
-    folders = [_check_model(name) for name in names.values()]  # before any weights are downloaded
-    tokenizers = [Tokenizer(folder) for folder in folders]
+    tokenizers, samples = zip(*(_prepare(name, recipe) for name in names.values()), strict=True)
     if draft is not None:
         check_same_tokens(*tokenizers)
-    samples = [calibration_samples(folder, recipe.calibration, _context(folder)) for folder in folders]
     jobs = [_Job(role, name, recipe, ids) for (role, name), ids in zip(names.items(), samples, strict=True)]
     for pattern in recipe.exclude:
         if not any(fnmatchcase(name, pattern) for job in jobs for name in job.network.linears + job.unquantized):
@@ -55,16 +53,13 @@ def quantize(model: str, output: Path, recipe: Recipe, draft: str | None = None)
     return {job.role: job.sizes() for job in jobs}
 
 
-def _check_model(name: str) -> Path:
+def _prepare(name: str, recipe: Recipe) -> tuple[Tokenizer, list[list[int]]]:
+    """A model's tokenizer and calibration samples. Whatever is refused here costs no download of weights."""
     folder = locate(name, weights=False)
     if read_json(folder / "config.json").get("quantization_config"):
         raise Fp8SpecError(f"{name} is already quantized; give the 16-bit model that it was made from")
-    ModelSpec.read(folder)
-    return folder
-
-
-def _context(folder: Path) -> int:
-    return read_json(folder / "config.json").get("max_position_embeddings") or 2048
+    spec, tokenizer = ModelSpec.read(folder), Tokenizer(folder)
+    return tokenizer, calibration_samples(tokenizer, recipe.calibration, spec.max_len)
 
 
 class _Job:
@@ -89,7 +84,7 @@ class _Job:
         return sum(self.tensor_bytes.values()), sum((self.tensor_bytes | rounded).values())
 
     def disk_needed(self) -> int:
-        """The weights with a hundredth for scales, the small files, and the saved hidden states while being replaced."""
+        """The weights with a hundredth for scales, the small files, and two saves of the hidden states."""
         states = 4 * self.network.config.hidden_size * sum(map(len, self.samples))
         return int(1.01 * self.sizes()[1]) + sum(path.stat().st_size for path in self._copied()) + 2 * states
 

@@ -1,27 +1,22 @@
 """Turning calibration records into the token sequences that the model is run on."""
 
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
-
-from jinja2 import TemplateError
-from transformers import AutoTokenizer
 
 from fp8spec.errors import Fp8SpecError
 from fp8spec.quantize.recipe import Calibration
 from fp8spec.quantize.records import Record, read_records
+from fp8spec.text import Tokenizer
 
 _CHARACTERS_PER_TOKEN = 16  # more than any real text has, so this many characters fill a token
 
 
-def calibration_samples(folder: Path, options: Calibration, context: int) -> list[list[int]]:
-    """Each conversation is one sample. Texts are joined and cut into windows, so their container makes no difference."""
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+def calibration_samples(tokenizer: Tokenizer, options: Calibration, context: int) -> list[list[int]]:
+    """Each conversation is one sample. Texts are joined and cut into windows, whatever file they came in."""
     length = min(options.length, context)
     chats, text = _gather(read_records(options), tokenizer, options.samples, length)
     # Like every real prompt, a window starts with BOS if the model has one: that token has the largest activations.
-    start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
-    ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.hf.bos_token_id]
+    ids = tokenizer.encode(text, add_special_tokens=False)
     step = max(length - len(start), 1)
     windows = [start + ids[i : i + step] for i in range(0, len(ids), step)]
     if not (samples := [sample for sample in chats + windows if sample][: options.samples]):
@@ -29,19 +24,14 @@ def calibration_samples(folder: Path, options: Calibration, context: int) -> lis
     return samples
 
 
-def _gather(records: Iterable[Record], tokenizer: Any, samples: int, length: int) -> tuple[list[list[int]], str]:
+def _gather(records: Iterable[Record], tokenizer: Tokenizer, samples: int, length: int) -> tuple[list[list[int]], str]:
     chats: list[list[int]] = []
     lines: list[str] = []
     room = samples * length * _CHARACTERS_PER_TOKEN
     for record in records:
-        if isinstance(record, list) and tokenizer.chat_template:
-            try:
-                rendered = tokenizer.apply_chat_template(record, tokenize=False)
-            except TemplateError as error:
-                raise Fp8SpecError(
-                    f"the chat template refuses calibration conversation {len(chats) + 1}: {error}"
-                ) from error
-            chats.append(tokenizer.encode(rendered, add_special_tokens=False, verbose=False)[:length])
+        if isinstance(record, list) and tokenizer.hf.chat_template:
+            rendered = tokenizer.render_chat(record, add_generation_prompt=False)
+            chats.append(tokenizer.encode(rendered, add_special_tokens=False)[:length])
             room -= length * _CHARACTERS_PER_TOKEN
         else:
             lines.append((record if isinstance(record, str) else "\n".join(m["content"] for m in record))[:room])

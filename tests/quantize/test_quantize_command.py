@@ -1,0 +1,45 @@
+"""The command, and its closing report."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from fp8spec.cli import quantize as command
+from fp8spec.quantize import pairing
+from fp8spec.quantize.pairing import Pairing
+
+
+def test_the_command_needs_no_compiler_and_reports_on_the_pair(target, draft, tmp_path):
+    bare = os.environ | {"PATH": "", "TORCH_EXTENSIONS_DIR": str(tmp_path / "extensions"), "OMP_NUM_THREADS": "1"}
+    arguments = [sys.executable, "-m", "fp8spec", "quantize", target, "--draft", draft, "-o", "my model"]
+    run = subprocess.run(arguments, env=bare, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    accepted, drafted = map(int, re.search(r"\((\d+) of (\d+) greedy drafts", run.stdout).groups())
+    assert 0 < accepted < drafted
+    assert "1.0 times the draft" in run.stdout and "projection" in run.stdout and "unlikely to pay" in run.stdout
+    assert run.stdout.endswith("fp8spec serve 'my model'\n")
+    assert [path.name for path in tmp_path.iterdir()] == ["my model"]
+
+
+def die(folder):
+    os._exit(137)
+
+
+def test_a_trial_that_dies_leaves_a_good_checkpoint(target, draft, tmp_path, monkeypatch, capsys):
+    import fp8spec.quantize.quark  # noqa: F401  (once here, and the child inherits it)
+
+    monkeypatch.setattr(pairing, "measure_acceptance", die)
+    command.quantize(target, tmp_path / "out", draft)
+    assert "acceptance was not measured: the worker process was killed" in capsys.readouterr().out
+    assert (tmp_path / "out/draft/config.json").exists()
+
+
+def test_projection():
+    assert Pairing(0.1, 50, 100).speedup(2) == pytest.approx((1 + 0.5 + 0.25) / 1.2)
+    assert Pairing(0.1, 100, 100).speedup(4) == pytest.approx(5 / 1.4)
+    assert "1.46x at draft length 2" in Pairing(0.1, 50, 100).describe()[1]
+    for pair, warns in [(Pairing(0.1, 70, 100), False), (Pairing(0.1, 20, 100), True), (Pairing(0.7, 90, 100), True)]:
+        assert ("Warning" in pair.describe()[-1]) == warns

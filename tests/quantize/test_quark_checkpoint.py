@@ -1,0 +1,189 @@
+"""The checkpoint, against Quark's own in-memory route and Quark's own loader."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from support import prompt_logits
+from transformers import AutoModelForCausalLM, DynamicCache
+
+import fp8spec.quantize.quark  # noqa: F401  (first, so that importing Quark compiles nothing)
+from fp8spec import LLM
+from fp8spec.models.checkpoint import Checkpoint
+from fp8spec.models.spec import ARCHITECTURES
+from fp8spec.quantize.pipeline import quantize
+from fp8spec.quantize.recipe import Recipe
+from fp8spec.quantize.samples import calibration_samples
+from fp8spec.text import Tokenizer
+
+IDS = torch.randint(3, tiny.VOCAB, (48,), generator=torch.Generator().manual_seed(0)).tolist()
+MIXTURES = {
+    "mixtral": dict(num_local_experts=4, num_experts_per_tok=2),
+    "qwen3_moe": dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64, mlp_only_layers=[1]),
+}
+DENSE = {
+    "llama": dict(tie_word_embeddings=True),
+    "mistral": dict(sliding_window=8),
+    "qwen2": dict(use_sliding_window=True, sliding_window=8, max_window_layers=1),
+    "qwen3": {},
+}
+
+
+@pytest.fixture(autouse=True)
+def admit_mixtures(monkeypatch):
+    """`quantize` takes only what the engine serves, but can handle these as well."""
+    for model_type in MIXTURES.keys() - ARCHITECTURES.keys():
+        monkeypatch.setitem(ARCHITECTURES, model_type, {})
+
+
+def recipe(scheme="ptpc", **changes):
+    default = Recipe.read(scheme=scheme)
+    return replace(default, calibration=replace(default.calibration, samples=6, length=64), **changes)
+
+
+def tensors(folder):
+    checkpoint = Checkpoint(Path(folder))
+    return {name: checkpoint.read(name) for name in checkpoint.files}
+
+
+def float_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def quark_model(source, folder):
+    from quark.torch import import_model_from_safetensors
+
+    return import_model_from_safetensors(float_model(source), str(folder)).float()
+
+
+@torch.no_grad()
+def logits(model):
+    return model(torch.tensor([IDS])).logits[0, :-1]
+
+
+def served_logits(folder):
+    return prompt_logits(LLM(folder, spec_method="none", max_model_len=64), IDS)
+
+
+def distance(a, b):
+    return ((a - b).norm() / b.norm()).item()
+
+
+@pytest.mark.parametrize("scheme", ["ptpc", "static"])
+def test_same_checkpoint_as_quarks_in_memory_route(target, tmp_path, scheme):
+    from quark.torch import LLMTemplate, ModelQuantizer, export_safetensors
+    from quark.torch.quantization.config.type import ScaleType
+
+    plan = recipe(scheme, kv_headroom=1)
+    quantize(target, tmp_path / "ours", plan)
+
+    config = LLMTemplate.get("llama").get_config({"ptpc": "ptpc_fp8", "static": "fp8"}[scheme], kv_cache_scheme="fp8")
+    config.kv_cache_post_rope = True
+    config.shared_scale_groups = [["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]]
+    for layer in [
+        config.global_quant_config,
+        *config.layer_quant_config.values(),
+        *config.kv_cache_quant_config.values(),
+    ]:
+        for spec in filter(None, [layer.weight, layer.input_tensors, layer.output_tensors]):
+            spec.scale_type = ScaleType.float32
+    samples = [torch.tensor([ids]) for ids in calibration_samples(Tokenizer(target), plan.calibration, 256)]
+    quantizer = ModelQuantizer(config)
+    with torch.no_grad():
+        export_safetensors(quantizer.freeze(quantizer.quantize_model(float_model(target), samples)), tmp_path / "quark")
+
+    ours, theirs = tensors(tmp_path / "ours"), tensors(tmp_path / "quark")
+    assert ours.keys() == theirs.keys()
+    for name, tensor in ours.items():
+        if name.endswith("_scale"):
+            assert tensor.dtype == torch.float32
+            torch.testing.assert_close(tensor, theirs[name], rtol=1e-4, atol=0, msg=name)
+        else:
+            assert tensor.dtype == (torch.float8_e4m3fn if "_proj" in name else torch.bfloat16)
+            assert torch.equal(tensor.float(), theirs[name].float()), name
+    configs = [json.loads((tmp_path / side / "config.json").read_text()) for side in ("ours", "quark")]
+    assert configs[0]["quantization_config"] == configs[1]["quantization_config"]
+
+
+@pytest.mark.parametrize("scheme", ["ptpc", "static"])
+def test_engine_logits_match_quarks_own_model(target, tmp_path, scheme):
+    quantize(target, tmp_path / "out", recipe(scheme))
+    theirs, unrounded = logits(quark_model(target, tmp_path / "out")), logits(float_model(target))
+    ours = served_logits(tmp_path / "out")
+    # Both round the same weights, so they are nearer to each other than to the source.
+    assert distance(ours, theirs) < 0.85 * distance(theirs, unrounded) < 0.15
+
+
+@pytest.mark.parametrize("model_type", DENSE | MIXTURES)
+def test_kv_scales_cover_what_transformers_caches(tmp_path, model_type):
+    source = tiny.write_model(tmp_path / "source", model_type=model_type, **(DENSE | MIXTURES)[model_type])
+    plan = recipe()
+    quantize(source, tmp_path / "out", plan)
+
+    model, peaks = float_model(source), []
+    for ids in calibration_samples(Tokenizer(source), plan.calibration, 256):
+        with torch.no_grad():
+            cache = model(torch.tensor([ids]), past_key_values=DynamicCache()).past_key_values
+        peaks.append([[layer.keys.abs().max(), layer.values.abs().max()] for layer in cache.layers])
+    out = tensors(tmp_path / "out")
+    scales = [[out[f"model.layers.{i}.self_attn.{x}_proj.output_scale"] for x in "kv"] for i in range(2)]
+    torch.testing.assert_close(torch.tensor(scales) * 448, 2 * torch.tensor(peaks).amax(0), rtol=1e-4, atol=0)
+
+    assert {name for name in out if not name.endswith("_scale")} == tensors(source).keys()
+    if model_type in DENSE:
+        assert distance(logits(quark_model(source, tmp_path / "out")), logits(model)) < 0.25
+
+
+def test_excluding_one_fused_linear_excludes_its_siblings(target, tmp_path):
+    quantize(target, tmp_path / "out", recipe(exclude=["*.0.self_attn.k_proj", "model.layers.1.mlp.down_proj"]))
+    kept = [f"model.layers.0.self_attn.{x}_proj" for x in "qkv"] + ["model.layers.1.mlp.down_proj"]
+    out, source = tensors(tmp_path / "out"), tensors(target)
+    assert json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["exclude"] == [
+        "lm_head",
+        *kept,
+    ]
+    for name in kept:
+        assert torch.equal(out[f"{name}.weight"], source[f"{name}.weight"]) and f"{name}.weight_scale" not in out
+    assert sum(tensor.dtype == torch.float8_e4m3fn for tensor in out.values()) == 14 - len(kept)
+    assert "model.layers.0.self_attn.k_proj.output_scale" in out
+    assert distance(logits(quark_model(target, tmp_path / "out")), logits(float_model(target))) < 0.25
+    assert distance(served_logits(tmp_path / "out"), logits(float_model(target))) < 0.25
+
+
+def test_kv_scales_follow_a_layer_with_huge_values(target, tmp_path):
+    def inflate(weights):  # leaves the model's function as it is
+        weights["model.layers.0.self_attn.v_proj.weight"] *= 1024
+        weights["model.layers.0.self_attn.o_proj.weight"] /= 1024
+
+    quantize(target, tmp_path / "plain", recipe())
+    quantize(tiny.edit_weights(tiny.write_model(tmp_path / "source"), inflate), tmp_path / "huge", recipe())
+    plain, huge = tensors(tmp_path / "plain"), tensors(tmp_path / "huge")
+    for name in (name for name in plain if name.endswith("output_scale")):
+        assert huge[name] == plain[name] * (1024 if ".0.self_attn.v_proj" in name else 1)
+
+
+def test_unreached_and_empty_experts_get_safe_scales(tmp_path, caplog):
+    block = "model.layers.0.block_sparse_moe"
+
+    def starve(weights):  # of x and -x, one always beats the two zero rows
+        router = weights[f"{block}.gate.weight"]
+        router[1], router[2:] = -router[0], 0
+        for role in ("w1", "w2", "w3"):
+            weights[f"{block}.experts.3.{role}.weight"].zero_()
+
+    source = tiny.write_model(tmp_path / "source", model_type="mixtral", num_local_experts=4, num_experts_per_tok=1)
+    quantize(tiny.edit_weights(source, starve), tmp_path / "out", recipe("static"))
+
+    out = tensors(tmp_path / "out")
+    unreached = json.loads((tmp_path / "out/fp8spec.json").read_text())["unreached_experts"]
+    assert unreached[:2] == [f"{block}.experts.2", f"{block}.experts.3"]
+    assert f"never reached {len(unreached)} experts" in caplog.text
+    assert all(tensor.float().isfinite().all() for tensor in out.values())
+    assert all(tensor > 0 for name, tensor in out.items() if name.endswith("_scale"))
+    for role in ("w1", "w2", "w3"):
+        assert out[f"{block}.experts.2.{role}.input_scale"] == out[f"{block}.experts.0.{role}.input_scale"] != 1
+    assert torch.equal(out[f"{block}.gate.weight"], tensors(source)[f"{block}.gate.weight"])
+    assert f"{block}.gate" in json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["exclude"]
