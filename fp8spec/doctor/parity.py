@@ -55,7 +55,7 @@ TRUNCATED = _seeded(
 )
 PENALIZED = _seeded(
     replace(_REPETITIVE, knobs={Knob.REPETITION: 1.8}),
-    replace(_REPETITIVE, knobs={Knob.REPETITION: 0.5}, biases={}, temperature=0.7, alphabet=None, length=150),
+    replace(_REPETITIVE, knobs={Knob.REPETITION: 0.5}, biases=dict.fromkeys(range(268), -9.0), temperature=2.0),
     replace(_REPETITIVE, knobs={Knob.FREQUENCY: 1.5}),
     replace(_REPETITIVE, knobs={Knob.PRESENCE: 2.0}, generated=1),
     replace(_REPETITIVE, knobs={Knob.REPETITION: 1.2, Knob.FREQUENCY: -0.4, Knob.PRESENCE: 1.0}, temperature=1.0),
@@ -141,6 +141,7 @@ def _speculate(
         for _ in range(drafts):
             draft.run(scene.draft_shape(shape), draft_limit)
         target.run(shape)
+        require(not any(scene.column(Row.FAULT)), "a row failed")
         for tried, drafted, emitted in zip(*map(scene.column, (Row.TRIED, Row.DRAFTED, Row.EMITTED)), strict=True):
             accepted, rejected = accepted + (emitted > 1), rejected + (0 < emitted <= drafted)
             dropped += tried - drafted
@@ -216,7 +217,7 @@ CASES: dict[str, Callable[[Kernels], object]] = {
     "layer: BF16 prompts in a window": partial(_layer, replace(BF16, window=24, kv_heads=4), PROMPTS),
     "layer: long contexts": partial(_layer, SMALL, LONG),
     "layer: long contexts in a window": partial(_layer, replace(WIDE_HEADS, window=300, fp8_cache=False), LONG),
-    "layer: FP8 products": partial(_layer, replace(SMALL, fp8_products=True), [*RAGGED, LONG[2]]),
+    "layer: FP8 products": partial(_layer, replace(SMALL, fp8_products=True, fp8_weights=False), [*RAGGED, LONG[2]]),
     "layer: FP8 products in prompts": partial(_layer, replace(WIDE_HEADS, fp8_products=True, heads=2), PROMPTS),
     "layer: clipping": _clipping,
     "layer: faults": partial(_faults, SMALL),

@@ -13,7 +13,7 @@ from fp8spec.kernels.tensors import Attention, State, Weight
 from fp8spec.plan import MAX_DRAFTS, Ban, Knob, Policy, Row, Shape, Slot
 
 GROWTH = 48  # tokens that a sequence may gain in a scene
-POISON = 1  # the token whose embedding holds a NaN
+POISON = 1  # the token whose embedding holds a NaN, in scenes whose texts end with it
 BLANK = 2  # the token whose embedding is all zeros
 ORDINARY = 3  # random texts start from this id
 
@@ -157,7 +157,9 @@ class Model:
         self.scene, self.kernels, self._random = scene, scene.kernels, _generator(1)
         design = scene.design
         table = self._normal(design.vocab, design.hidden)
-        table[POISON, 5], table[BLANK] = math.nan, 0
+        table[BLANK] = 0
+        if any(POISON in sequence.ending for sequence in scene.sequences):
+            table[POISON, 5] = math.nan
         self.table = self.kernels.pack(Weight(table.bfloat16(), design.vocab, design.hidden))
         self.gains = [self._gain(design.hidden) for _ in range(3)]
         head = 2 * self._normal(design.vocab, design.hidden) + blur * self._normal(design.vocab, design.hidden)

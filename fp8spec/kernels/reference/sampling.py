@@ -104,11 +104,17 @@ def uniform(seed: tuple[int, int], tokens: int, position: int, stream: int) -> T
 
     Gumbel noise is -log(-log(1 - u)): the large values that decide a draw come from small u, where float32 is precise.
     """
-    low = np.uint64(0xFFFFFFFF)
-    c0, c1, c2, c3 = np.arange(tokens, dtype=np.uint64), np.uint64(position), np.uint64(stream), np.uint64(0)
-    k0, k1 = (np.uint64(half & 0xFFFFFFFF) for half in seed)
+    words = philox((np.arange(tokens), position, stream, 0), seed)[0]
+    return torch.from_numpy(np.minimum((words + 0.5) * 2.0**-32, 1 - 2.0**-24))
+
+
+def philox(counter: tuple[np.ndarray | int, ...], key: tuple[int, int]) -> tuple[np.ndarray, ...]:
+    """Philox4x32-10 (Salmon et al., 2011): four random words for four words of counter."""
+    low = 0xFFFFFFFF
+    c0, c1, c2, c3 = (word.astype(np.uint64) for word in np.broadcast_arrays(*map(np.atleast_1d, counter)))
+    k0, k1 = key
     for _ in range(10):
-        a, b = c0 * np.uint64(0xD2511F53), c2 * np.uint64(0xCD9E8D57)
-        c0, c1, c2, c3 = b >> 32 ^ c1 ^ k0, b & low, a >> 32 ^ c3 ^ k1, a & low  # type: ignore[assignment]
-        k0, k1 = k0 + np.uint64(0x9E3779B9) & low, k1 + np.uint64(0xBB67AE85) & low
-    return torch.from_numpy(np.minimum((c0 + 0.5) * 2.0**-32, 1 - 2.0**-24))
+        a, b = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+        c0, c1, c2, c3 = (b >> 32) ^ c1 ^ (k0 & low), b & low, (a >> 32) ^ c3 ^ (k1 & low), a & low
+        k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
+    return c0, c1, c2, c3
