@@ -8,9 +8,11 @@ import typer
 
 from fp8spec import __version__
 from fp8spec.cli.quantize import quantize
+from fp8spec.cli import serve
 from fp8spec.errors import Fp8SpecError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command(context_settings=serve.PASS_THROUGH)(serve.serve)
 app.command()(quantize)
 
 

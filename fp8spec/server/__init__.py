@@ -1,0 +1,1 @@
+"""The HTTP server: vLLM's API over one engine."""

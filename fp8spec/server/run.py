@@ -1,0 +1,107 @@
+"""Bind, load, serve, drain."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import ssl
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from fp8spec.config import EngineConfig
+from fp8spec.errors import Fp8SpecError
+from fp8spec.server.app import build_app
+from fp8spec.server.options import ServerOptions
+from fp8spec.server.prepare import Preparer, Presets
+from fp8spec.server.worker import Worker
+
+if TYPE_CHECKING:
+    from fp8spec.engine import Engine
+
+log = logging.getLogger("fp8spec")
+
+
+class Server(uvicorn.Server):
+    def __init__(self, load: Callable[[], "Engine"], options: ServerOptions, root: str) -> None:
+        """Whatever can fail quickly comes before the load."""
+        presets = Presets.read(options)
+        _check_tls(options)
+        self.socket = _bind(options)
+        self.port: int = self.socket.getsockname()[1]
+        self.worker = Worker(load, options)
+        config = uvicorn.Config(
+            build_app(self.worker, Preparer(self.worker.engine, options, presets), root),
+            root_path=options.root_path,
+            log_level=options.uvicorn_log_level,
+            access_log=not options.disable_uvicorn_access_log,
+            ws="none",
+            ssl_keyfile=options.ssl_keyfile,
+            ssl_certfile=options.ssl_certfile,
+            ssl_ca_certs=options.ssl_ca_certs,
+            ssl_cert_reqs=options.ssl_cert_reqs,
+            timeout_graceful_shutdown=round(options.shutdown_timeout) + 3,
+        )
+        super().__init__(config)
+
+    def serve_until_stopped(self) -> None:
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # listening checks the port again
+        self.run([self.socket])
+        self.worker.stop()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        options = self.worker.options
+        host = f"[{options.host}]" if ":" in options.host else options.host
+        scheme = "https" if options.ssl_certfile else "http"
+        log.info("serving %s at %s://%s:%d", options.served_model_name[0], scheme, host, self.port)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn stops listening and waits for open requests. Those that outlast the time limit get an error."""
+        timeout = self.worker.options.shutdown_timeout
+        asyncio.get_running_loop().call_later(timeout, self.worker.fail_all, "the server is shutting down")
+        await super().shutdown(sockets)
+
+
+def serve(config: EngineConfig, options: ServerOptions) -> None:
+    def load() -> "Engine":
+        from fp8spec.engine import Engine  # importing torch takes seconds, so it too waits for the port
+
+        return Engine(config)
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the loading thread cannot be interrupted
+    server = Server(load, options, config.model)
+    gc.freeze()  # a full collection would walk all that torch and transformers imported, and pause every stream
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)  # uvicorn raises the signal again once it has drained
+    server.serve_until_stopped()
+
+
+def _bind(options: ServerOptions) -> socket.socket:
+    """Reserve the port without listening, so that connections are refused until the model is ready."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(options.host or "0.0.0.0", options.port, type=socket.SOCK_STREAM)[
+            0
+        ]
+        listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise Fp8SpecError(f"cannot listen on {options.host} port {options.port}: {error.strerror}") from error
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # else a second server could bind it too
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it: the kernel drops a peer that takes no data
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(options.send_timeout * 1000))
+    return listener
+
+
+def _check_tls(options: ServerOptions) -> None:
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        if options.ssl_certfile:
+            context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile)
+        if options.ssl_ca_certs:
+            context.load_verify_locations(options.ssl_ca_certs)
+    except OSError as error:
+        raise Fp8SpecError(f"cannot load the files of the --ssl flags: {error}") from error
