@@ -134,3 +134,22 @@ class Shape:
     samples: int
     longest: int  # tokens of any one row
     stored: bool = False  # whether any row may have `Slot.STORED`
+
+
+@dataclass(frozen=True)
+class StepShape:
+    target: Shape
+    draft: Shape | None  # of the draft model's first pass, which also catches up; None if it has nothing to do
+    drafts: int  # the most that any row may make
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_len: int
+    draft_len: int  # the draft model's context; 0 without one
+    sequences: int
+    tokens: int  # in one pass of the target
+    samples: int  # lines of the head in one pass
+    drafts: int
+    page_size: int
+    pages: int

@@ -100,6 +100,7 @@ class Request:
     params: SamplingParams
     cache_salt: str | None = None
     constraint: Constraint | None = None
+    score_from: int = 1  # with `prompt_logprobs`: the first token to score; those before may come from the cache
     keep_logits: bool = False  # with `prompt_logprobs`: also return the prompt's whole logits
 
 
@@ -127,7 +128,7 @@ class Update:
     tokens: list[int] = field(default_factory=list)
     text: str = ""  # never half a character, and never the start of a stop string
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # one for each token, if asked for
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # the next few, from the prompt's second token
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # the next few, from `score_from` on
     prompt_logits: np.ndarray | None = None  # float32, a line for each of `prompt_logprobs`
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
     finish_reason: str | None = None  # stop, length or error

@@ -1,0 +1,84 @@
+"""Checking a request, and turning it into a sequence."""
+
+from dataclasses import dataclass
+from numbers import Integral
+
+from fp8spec.errors import RequestError
+from fp8spec.plan import MAX_BANS, MAX_BIASES, Ban
+from fp8spec.request import Request, SamplingParams
+from fp8spec.scheduler.sequence import Sequence
+from fp8spec.setup import Setup
+
+_FOREVER = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Admission:
+    setup: Setup
+    eos_ids: set[int]
+
+    def sequence(self, request: Request) -> Sequence:
+        """Raises RequestError. It changes nothing, so any thread may call it."""
+        params, prompt, max_len = request.params, request.prompt, self.setup.limits.max_len
+        if not prompt:
+            raise RequestError("the prompt is empty", "prompt")
+        if len(prompt) + (params.max_tokens != 0) > max_len:
+            raise RequestError(
+                f"this model's maximum context length is {max_len} tokens, and the prompt has {len(prompt)}, "
+                "which leaves no room for output",
+                "prompt",
+            )
+        if params.n != 1:
+            raise RequestError("a request makes one sequence; split it with `choices`", "n")
+        self._check_ids("prompt", prompt)
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+            self._check_ids(name, list(getattr(params, name) or ()))
+        if len(params.logit_bias or ()) > MAX_BIASES:
+            raise RequestError(f"logit_bias may have at most {MAX_BIASES} entries", "logit_bias")
+        most = min(self.setup.config.max_logprobs, self.setup.target.vocab)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > most:
+                raise RequestError(f"{name} is {getattr(params, name)}, but at most {most} are allowed", name)
+        # With max_tokens 0, one token is drawn and dropped.
+        new = max_len - len(prompt) if params.max_tokens is None else min(params.max_tokens, max_len - len(prompt))
+        bans = self._bans(params, len(prompt))
+        return Sequence(
+            request,
+            [int(token) for token in prompt],
+            limit=len(prompt) + max(new, 1),
+            bans=bans,
+            stored=bool(bans or request.constraint) or self._needs_logits(params),
+            unscored=0 if params.prompt_logprobs is None else max(len(prompt) - max(request.score_from, 1), 0),
+        )
+
+    def _check_ids(self, name: str, ids: list[int]) -> None:
+        vocab = self.setup.target.vocab
+        for token in ids:
+            if not (type(token) is int or isinstance(token, Integral)) or not 0 <= token < vocab:
+                raise RequestError(
+                    f"{name} has token id {token!r}, which is out of vocabulary (0 to {vocab - 1})", name
+                )
+
+    def _needs_logits(self, params: SamplingParams) -> bool:
+        truncated = params.top_k > 0 or params.top_p < 1 or params.min_p > 0
+        penalized = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+        scored = params.logprobs is not None or params.prompt_logprobs is not None
+        drawn = params.temperature > 0 and (truncated or self.setup.standard_rule)
+        return bool(drawn or penalized or scored or params.logit_bias or params.allowed_token_ids)
+
+    def _bans(self, params: SamplingParams, prompt: int) -> list[tuple[int, int, list[int]]]:
+        stops = sorted(self.eos_ids | set(params.stop_token_ids or ())) if params.min_tokens else []
+        bans: list[tuple[int, int, list[int]]] = [(t, min(prompt + params.min_tokens, _FOREVER), []) for t in stops]
+        for word in params.bad_words or ():
+            if self.setup.tokenizer is None:
+                raise RequestError("bad_words need a tokenizer", "bad_words")
+            for text in (word.lstrip(), " " + word.lstrip()):  # as it starts a text, and as it follows a word
+                ids = self.setup.tokenizer.encode(text, add_special_tokens=False)
+                self._check_ids("bad_words", ids)
+                if not 0 < len(ids) <= Ban.WIDTH - Ban.PREFIX + 1:
+                    raise RequestError(f"a bad word must have 1 to {Ban.WIDTH - Ban.PREFIX + 1} tokens", "bad_words")
+                bans.append((ids[-1], _FOREVER, ids[:-1]))
+        if len(bans) > MAX_BANS:
+            message = f"too many bad_words: each counts twice, with min_tokens each stop id once, up to {MAX_BANS}"
+            raise RequestError(message, "bad_words")
+        return bans

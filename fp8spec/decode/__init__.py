@@ -1,0 +1,1 @@
+"""What runs on the device: the step, its drafters, and the state that the host writes for them."""

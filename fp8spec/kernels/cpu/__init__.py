@@ -1,0 +1,5 @@
+NOT_BUILT = "the CPU kernels are not built"
+
+
+def available_isas() -> list[str]:
+    return []

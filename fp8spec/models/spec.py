@@ -1,0 +1,144 @@
+"""A model's architecture, read from its config.json."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from fp8spec.errors import Fp8SpecError
+from fp8spec.models.checkpoint import read_json
+from fp8spec.models.quantization import Quantization
+
+# What sets each architecture apart from Llama, beyond what its config says.
+ARCHITECTURES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "mistral": {},
+    "qwen2": {"biased": ("qkv",)},
+    "qwen3": {"qk_norm": True},
+}
+# The checkpoint's modules behind each of a layer's matrices, which are fused by rows.
+MATRICES = {
+    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "out": ("self_attn.o_proj",),
+    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    "down": ("mlp.down_proj",),
+}
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the sequence's length
+
+
+def _llama(layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, vocab: int, length: int, tied: bool) -> dict:
+    return {
+        "model_type": "llama",
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+        "max_position_embeddings": length,
+        "tie_word_embeddings": tied,
+    }
+
+
+# Shapes that can be planned and timed with no download.
+NAMED = {
+    "llama-3.1-8b": _llama(32, 4096, 14336, 32, 8, 128256, 131072, tied=False),
+    "llama-3.1-70b": _llama(80, 8192, 28672, 64, 8, 128256, 131072, tied=False),
+    "llama-3.2-1b": _llama(16, 2048, 8192, 32, 8, 128256, 131072, tied=True),
+    "smollm2-1.7b": _llama(24, 2048, 8192, 32, 32, 49152, 8192, tied=True),
+    "smollm2-135m": _llama(30, 576, 1536, 9, 3, 49152, 8192, tied=True),
+}
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab: int  # rows of the embedding, padding included
+    max_len: int
+    eps: float
+    tied: bool
+    windows: tuple[int, ...]  # by layer; 0 for full attention
+    frequencies: tuple[float, ...]  # of RoPE
+    rope_gain: float
+    quantization: Quantization
+    biased: tuple[str, ...] = ()  # which of MATRICES have a bias
+    qk_norm: bool = False
+
+    @staticmethod
+    def read(folder: Path) -> "ModelSpec":
+        return ModelSpec.parse(read_json(folder / "config.json"), str(folder / "config.json"))
+
+    @staticmethod
+    def named(name: str) -> "ModelSpec":
+        """One of NAMED, as `fp8spec quantize` would leave it."""
+        return ModelSpec.parse(NAMED[name], name, Quantization(fp8=True, kv_scales=True))
+
+    @staticmethod
+    def parse(raw: dict[str, Any], source: str, quantization: Quantization | None = None) -> "ModelSpec":
+        kind = raw.get("model_type")
+        if kind not in ARCHITECTURES:
+            raise Fp8SpecError(f"{source}: architecture {kind!r} is not supported; use {', '.join(ARCHITECTURES)}")
+        try:
+            config = AutoConfig.for_model(**{key: value for key, value in raw.items() if key != "quantization_config"})
+        except Exception as error:  # transformers validates with several libraries' errors
+            raise Fp8SpecError(f"{source} is invalid: {error}") from error
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        rope = config.rope_parameters
+        for wrong, what in (
+            (config.hidden_act != "silu", f"activation {config.hidden_act!r}"),
+            (head_size not in (64, 128), f"head size {head_size} (only 64 and 128)"),
+            (rope["rope_type"] not in _ROPE_TYPES, f"RoPE type {rope['rope_type']!r}"),
+            (rope.get("partial_rotary_factor", 1) != 1, "partial RoPE"),
+            (config.hidden_size % 32 or config.intermediate_size % 32, "a width that is no multiple of 32"),
+        ):
+            if wrong:
+                raise Fp8SpecError(f"{source}: {what} is not supported")
+        if rope["rope_type"] == "default":
+            frequencies, gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2) / head_size), 1.0
+        else:
+            frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+        stretched = rope["original_max_position_embeddings"] * rope["factor"] if rope["rope_type"] == "yarn" else 0
+        window = getattr(config, "sliding_window", None) or 0
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        biased = ("qkv", "out") if getattr(config, "attention_bias", False) else ()
+        biased += ("gate_up", "down") if getattr(config, "mlp_bias", False) else ()  # type: ignore[assignment]
+        return ModelSpec(
+            layers=config.num_hidden_layers,
+            hidden=config.hidden_size,
+            intermediate=config.intermediate_size,
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            head_size=head_size,
+            vocab=config.vocab_size,
+            max_len=max(config.max_position_embeddings, int(stretched)),
+            eps=config.rms_norm_eps,
+            tied=config.tie_word_embeddings,
+            windows=tuple(window if layer == "sliding_attention" else 0 for layer in kinds),
+            frequencies=tuple(frequencies.tolist()),
+            rope_gain=gain,
+            quantization=quantization or Quantization.parse(raw.get("quantization_config"), source),
+            **{"biased": biased} | ARCHITECTURES[kind],
+        )
+
+    def shapes(self, matrix: str) -> list[tuple[int, int]]:
+        """[outputs, inputs] of each module of one of MATRICES."""
+        q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
+        return {
+            "qkv": [(q, self.hidden), (kv, self.hidden), (kv, self.hidden)],
+            "out": [(self.hidden, q)],
+            "gate_up": [(self.intermediate, self.hidden)] * 2,
+            "down": [(self.hidden, self.intermediate)],
+        }[matrix]
+
+    def rotary(self, positions: int) -> Tensor:
+        angles = torch.arange(positions).float()[:, None] * torch.tensor(self.frequencies)
+        return torch.cat([angles.cos(), angles.sin()], 1) * self.rope_gain

@@ -1,0 +1,127 @@
+"""Running plans on the device: shapes, graphs, and reading results without blocking the next step."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+
+import numpy as np
+
+from fp8spec.decode.step import Drafter, ModelDrafter, NgramDrafter, Step
+from fp8spec.decode.streams import GpuStream, HostStream
+from fp8spec.decode.upload import Uploader
+from fp8spec.kernels.protocol import Kernels
+from fp8spec.models.loading import load
+from fp8spec.plan import MAX_DRAFTS, Row, Shape, StepShape
+from fp8spec.scheduler.draft_length import Timing
+from fp8spec.scheduler.sequence import Plan
+from fp8spec.setup import Setup
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Results:
+    rows: list[list[int]]  # the `Row` table
+    timing: Timing | None
+    logprobs: np.ndarray | None = None  # as in `State`, if any row asked for them
+    logprob_ids: np.ndarray | None = None
+    logits: np.ndarray | None = None
+
+
+class Runner:
+    def __init__(self, setup: Setup, kernels: Kernels) -> None:
+        config, limits = setup.config, setup.limits
+        self.kernels, self.limits = kernels, limits
+        load_model = partial(load, kernels=kernels, pages=limits.pages, page_size=limits.page_size)
+        drafter: Drafter | None = None
+        if setup.draft:
+            drafter = ModelDrafter(load_model(setup.draft, fp8_products=config.fp8_attention), limits.draft_len)
+        elif setup.method == "ngram":
+            drafter = NgramDrafter(kernels, config.speculative.prompt_lookup_min, config.speculative.prompt_lookup_max)
+        target = load_model(setup.target, fp8_products=config.fp8_attention)
+        self.step = Step(target, drafter, setup.allocate_state(kernels.device))
+        self.stream = GpuStream(kernels.device) if kernels.device.type == "cuda" else HostStream()
+        self.upload = Uploader(self.step.state, self.stream, limits.page_size)
+        # Kernels skip dead lines, so padding is nearly free and a few coarse buckets do.
+        self._row_buckets = sorted({min(4**i, limits.sequences) for i in range(10)})
+        self._draft_buckets = sorted({min(k, limits.drafts) for k in (0, 1, 2, 3, 5, 8, MAX_DRAFTS)})
+        self.graphs: dict[tuple[str, StepShape], Callable[[], None]] = {}
+        self._capturing = not config.enforce_eager
+
+    def warm_up(self) -> None:
+        """Compile and capture every decode shape on padding alone, the largest first so that the rest fit its memory."""
+        for rows, drafts, stored in product(self._row_buckets[::-1], self._draft_buckets[::-1], (True, False)):
+            shape = self._decode_shape(rows, drafts, drafts > 0 and self.limits.draft_len > 0, stored)
+            self.upload.plan(Plan(), shape.target.rows)
+            if drafts:
+                self._run(self.step.draft, shape, True)
+            self._run(self.step.verify, shape, True)
+
+    def launch(self, plan: Plan) -> Callable[[], Results]:
+        """Queue a step. Returns what waits for its results."""
+        rows, state, stream = plan.rows, self.step.state, self.stream
+        shape, regular = self._shape(plan)
+        self.upload.plan(plan, shape.target.rows)
+        guided = [(i, row.sequence) for i, row in enumerate(rows) if row.emits and row.sequence.request.constraint]
+        for _, sequence in guided:
+            self.upload.masks(sequence, [])
+        start = stream.mark()
+        steady = not (shape.draft or shape.drafts) or self._run(self.step.draft, shape, regular)
+        drafted = stream.mark()
+        if guided and shape.drafts:  # only the host knows what may follow each draft
+            (table,) = stream.fetch([state.rows[: len(rows)]])()
+            for i, sequence in guided:
+                self.upload.masks(sequence, table[i, Row.DRAFTS : Row.DRAFTS + table[i, Row.DRAFTED]].tolist())
+        masked = stream.mark()
+        steady &= self._run(self.step.verify, shape, regular)
+        end = stream.mark()
+
+        wanted, samples = [state.rows[: len(rows)]], sum(row.samples + row.drafts for row in rows)
+        if shape.target.stored:
+            wanted += [state.logprobs[:samples], state.logprob_ids[:samples]]
+            wanted += [state.logits[:samples]] * any(row.sequence.request.keep_logits for row in rows)
+        wait = stream.fetch(wanted)
+
+        def results() -> Results:
+            table, *extras = wait()
+            timing = Timing(stream.seconds(start, drafted), stream.seconds(masked, end)) if steady else None
+            return Results(table.tolist(), timing, *extras)
+
+        return results
+
+    def _shape(self, plan: Plan) -> tuple[StepShape, bool]:
+        """The bounds of a step, and whether they are among the few that are worth a graph."""
+        rows = plan.rows
+        drafts, draft_feed = max(row.drafts for row in rows), max(row.draft_feed for row in rows)
+        stored = any(row.sequence.stored for row in rows)
+        if draft_feed <= 2 and all(row.decodes for row in rows):
+            return self._decode_shape(len(rows), drafts, draft_feed > 0, stored), True
+        lengths = [row.feed + row.drafts for row in rows]
+        samples = max(sum(row.samples + row.drafts for row in rows), 1)
+        draft = Shape(len(rows), sum(row.draft_feed for row in rows), len(rows), draft_feed, stored)
+        target = Shape(len(rows), sum(lengths), samples, max(lengths), stored)
+        return StepShape(target, draft if draft_feed else None, drafts), False
+
+    def _decode_shape(self, rows: int, drafts: int, draft_pass: bool, stored: bool) -> StepShape:
+        rows = next(bucket for bucket in self._row_buckets if bucket >= rows)
+        drafts = next(bucket for bucket in self._draft_buckets if bucket >= drafts)
+        tokens = min(rows * (drafts + 1), self.limits.samples)
+        draft = Shape(rows, 2 * rows, rows, 2, stored) if draft_pass else None
+        return StepShape(Shape(rows, tokens, tokens, drafts + 1, stored), draft, drafts)
+
+    def _run(self, phase: Callable[[StepShape], None], shape: StepShape, regular: bool) -> bool:
+        """Replay the phase if it has a graph; else run it, then capture it. Returns False if that took extra time."""
+        if replay := self.graphs.get((phase.__name__, shape)):
+            replay()
+            return True
+        phase(shape)
+        if not (regular and self._capturing):
+            return True
+        try:
+            self.graphs[phase.__name__, shape] = self.kernels.capture(partial(phase, shape))
+        except RuntimeError as error:
+            log.warning("graph capture failed, so steps run eagerly and more slowly: %s", error)
+            self._capturing = False
+        return False

@@ -1,0 +1,62 @@
+"""What a pass costs on this machine, learned from the passes that ran."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+_LIFETIME = 300  # measurements after which a size that never came up again is forgotten, and so is tried anew
+
+
+@dataclass
+class _Point:
+    tokens: float
+    seconds: float
+    seen: int
+    count: int = 1
+
+
+class CostCurve:
+    """Seconds by tokens in the pass. Where it knows nothing it guesses low, so that the size gets tried."""
+
+    def __init__(self) -> None:
+        self._points: dict[int, _Point] = {}
+        self._clock = 0
+        self._x, self._y = [0.0], [0.0]
+
+    def __bool__(self) -> bool:
+        return bool(self._points)
+
+    def __call__(self, tokens: float | np.ndarray) -> np.ndarray:
+        return np.interp(tokens, self._x, self._y)
+
+    def add(self, tokens: float, seconds: float) -> None:
+        self._clock += 1
+        key = round(4 * math.log2(tokens))  # about a fifth apart
+        point = self._points.get(key)
+        if point is None:
+            self._points[key] = _Point(tokens, seconds, self._clock)
+        else:
+            measured = seconds * float(self(point.tokens) / self(tokens))
+            # A busy host only ever adds time, so a slow measurement counts for less than a fast one.
+            ratio = min(measured / point.seconds, 1.3)
+            point.count, point.seen = point.count + 1, self._clock
+            if point.count > 4:  # longer contexts and a busier machine move every size alike
+                for other in self._points.values():
+                    other.seconds *= ratio**0.2
+            point.seconds *= ratio ** max(1 / point.count, 0.1)
+        self._points = {key: p for key, p in self._points.items() if self._clock - p.seen < _LIFETIME}
+        self._fit()
+
+    def _fit(self) -> None:
+        """The lower convex hull. A pass is bound by memory, then by compute, so what lies above the hull is noise."""
+        x: list[float] = []
+        y: list[float] = []
+        for _, point in sorted(self._points.items()):
+            while len(x) > 1 and (y[-1] - y[-2]) * (point.tokens - x[-1]) > (point.seconds - y[-1]) * (x[-1] - x[-2]):
+                del x[-1], y[-1]
+            x.append(point.tokens)
+            y.append(point.seconds)
+        y = [min(y[i:]) for i in range(len(y))]
+        slope = max((y[-1] - y[-2]) / (x[-1] - x[-2]) if len(x) > 1 else 0, y[-1] / x[-1] / 4)
+        self._x, self._y = [0, *x, x[-1] + 1e6], [0, *y, y[-1] + 1e6 * slope]

@@ -1,0 +1,196 @@
+"""From options to a full description of what will run. It reads configs and tokenizers, and allocates nothing."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fp8spec.config import EngineConfig
+from fp8spec.errors import Fp8SpecError
+from fp8spec.kernels.select import select_kernels
+from fp8spec.kernels.tensors import State
+from fp8spec.memory import GIB, Device, MemoryPlan, plan_memory
+from fp8spec.models.checkpoint import locate, read_json
+from fp8spec.models.loading import Source
+from fp8spec.models.spec import MATRICES, NAMED, ModelSpec
+from fp8spec.plan import Limits
+from fp8spec.text import Tokenizer, check_same_tokens
+
+log = logging.getLogger(__name__)
+_LONGEST_ADAPTIVE_DRAFT = 8
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: EngineConfig
+    target: Source
+    draft: Source | None
+    method: str  # draft_model, ngram or none
+    limits: Limits
+    memory: MemoryPlan
+    tokenizer: Tokenizer | None  # named shapes have none
+    generation: dict[str, Any]  # generation_config.json
+
+    @property
+    def standard_rule(self) -> bool:
+        """N-gram drafts are certain, and for such drafts the two rules are the same."""
+        return self.draft is not None and self.config.speculative.rejection_sample_method == "standard"
+
+    def allocate_state(self, device: torch.device) -> State:
+        return _state(device, self.config, self.limits, self.target.vocab, self.standard_rule)
+
+    def __str__(self) -> str:
+        lines = [
+            f"{role}: {source.folder or 'dummy weights'} "
+            f"({'FP8' if source.round_weights or source.spec.quantization.fp8 else 'BF16'} weights, "
+            f"{'FP8' if source.fp8_head else 'BF16'} head, {source.kv_dtype} KV)"
+            for role, source in {"target": self.target, "draft": self.draft}.items()
+            if source
+        ]
+        spec, limits = self.config.speculative, self.limits
+        length = f"{limits.drafts} drafts" if spec.num_speculative_tokens else f"0 to {limits.drafts} drafts, adaptive"
+        details = f", {length}, {'standard' if self.standard_rule else 'coupled'} rule" if limits.drafts else ""
+        lines.append(f"drafter: {self.method}{details}")
+        lines.append(f"limits: context {limits.max_len}, {limits.sequences} sequences, {limits.tokens} tokens a step")
+        return "\n".join([*lines, str(self.memory)])
+
+
+def dry_run(config: EngineConfig, gpu: str | None = None) -> str:
+    """The plan for this machine or for a named GPU, from configs alone."""
+    device = Device.named(gpu) if gpu else Device.measure(select_kernels(config.backend, config.dtype).device)
+    return str(resolve(config, device, weights=False))
+
+
+def resolve(config: EngineConfig, device: Device, weights: bool = True) -> Setup:
+    speculative = config.speculative
+    weights = weights and config.load_format != "dummy"
+    folder, spec = _find(config.model, config.revision, weights)
+    tokenizer_folder = locate(config.tokenizer, weights=False) if config.tokenizer else folder
+    tokenizer = Tokenizer(tokenizer_folder) if tokenizer_folder else None
+    if config.quantization == "quark" and not spec.quantization.fp8:
+        raise Fp8SpecError(f"{config.model} is not a Quark checkpoint; make one with `fp8spec quantize`")
+    if (config.max_model_len or 0) > spec.max_len:
+        raise Fp8SpecError(f"max_model_len is {config.max_model_len}, but the model's context is {spec.max_len}")
+    target = Source(
+        spec,
+        folder if config.load_format != "dummy" else None,
+        vocab=min(spec.vocab, tokenizer.size) if tokenizer else spec.vocab,
+        max_len=config.max_model_len or spec.max_len,
+        round_weights=config.quantization == "fp8" and not spec.quantization.fp8,
+        fp8_head=config.fp8_head,
+        kv_dtype=_kv_dtype(config, config.kv_cache_dtype, spec, "target"),
+    )
+    if config.fp8_attention and target.kv_dtype != "fp8":
+        raise Fp8SpecError("FP8 products in attention need an FP8 KV cache")
+
+    bundled = str(folder / "draft") if folder and (folder / "draft").is_dir() else None
+    name = speculative.model or bundled
+    method = "none" if speculative.num_speculative_tokens == 0 else speculative.method
+    if method == "auto":
+        method = "draft_model" if name else "ngram"
+    draft = _draft(config, name, target, tokenizer, weights) if method == "draft_model" else None
+
+    drafts = 0 if method == "none" else speculative.num_speculative_tokens or _LONGEST_ADAPTIVE_DRAFT
+    limits = _limits(config, device, target, draft, drafts)
+    models = {"target": target} | ({"draft": draft} if draft else {})
+    state = _state(
+        torch.device("meta"), config, limits, target.vocab, speculative.rejection_sample_method == "standard"
+    )
+    overhead = {
+        "sampling state": sum(tensor.nbytes for tensor in vars(state).values() if tensor is not None),
+        "scratch": (limits.tokens + limits.sequences) * max(_scratch_per_token(m.spec) for m in models.values())
+        + (GIB if device.gpu else 0),  # the partial sums of split-K, of attention and of the head
+    }
+    if device.gpu and not config.enforce_eager:
+        overhead["graphs"] = 2 * GIB  # their pool repeats the scratch of the largest decode step
+    memory = plan_memory(config, device, models, overhead, limits.page_size, limits.sequences)
+    if memory.tokens < limits.max_len:
+        log.warning("the KV pools hold %d tokens, so that is the context limit, not %d", memory.tokens, limits.max_len)
+    limits = replace(limits, pages=memory.pages, max_len=min(limits.max_len, memory.tokens))
+    return Setup(config, target, draft, method, limits, memory, tokenizer, _generation_config(folder))
+
+
+def _find(name: str, revision: str | None, weights: bool) -> tuple[Path | None, ModelSpec]:
+    if not weights and name in NAMED:
+        return None, ModelSpec.named(name)
+    spec = ModelSpec.read(folder := locate(name, revision, weights=False))  # refuse before the long download
+    return locate(name, revision) if weights else folder, spec
+
+
+def _draft(config: EngineConfig, name: str | None, target: Source, ours: Tokenizer | None, weights: bool) -> Source:
+    if name is None:
+        raise Fp8SpecError(f"{config.model} has no draft folder; name a draft with --spec-model")
+    options = config.speculative
+    folder, spec = _find(name, options.revision, weights)
+    if ours and folder:
+        check_same_tokens(ours, Tokenizer(folder))
+    if spec.vocab < target.vocab:
+        raise Fp8SpecError(f"the draft has embeddings for {spec.vocab} tokens, but the target uses {target.vocab}")
+    kv_dtype = config.kv_cache_dtype if options.kv_cache_dtype == "inherit" else options.kv_cache_dtype
+    return Source(
+        spec,
+        folder if target.folder else None,
+        vocab=target.vocab,
+        max_len=min(target.max_len, spec.max_len, options.max_model_len or spec.max_len),
+        round_weights=options.quantization == "fp8" and not spec.quantization.fp8,
+        # It only affects acceptance. But a model that drafts for itself must agree with itself.
+        fp8_head=config.fp8_head or folder is None or folder != target.folder,
+        kv_dtype=_kv_dtype(config, kv_dtype, spec, "draft"),
+    )
+
+
+def _kv_dtype(config: EngineConfig, asked: str, spec: ModelSpec, role: str) -> str:
+    if asked.startswith("fp8") and not spec.quantization.kv_scales:
+        log.warning(
+            "the %s has no calibrated KV scales, so its FP8 cache uses 1.0; `fp8spec quantize` finds them", role
+        )
+    if asked.startswith("fp8") or (asked == "auto" and spec.quantization.kv_scales):
+        return "fp8"
+    return "float32" if asked == "auto" and config.dtype == "float32" else "bfloat16"
+
+
+def _limits(config: EngineConfig, device: Device, target: Source, draft: Source | None, drafts: int) -> Limits:
+    large = device.total >= 160 * GIB
+    tokens, sequences, samples, page = (16384 if large else 8192, 1024, 2048, 64) if device.gpu else (512, 256, 256, 16)
+    tokens = config.max_num_batched_tokens or tokens
+    sequences = min(config.max_num_seqs or sequences, tokens)
+    return Limits(
+        max_len=target.max_len,
+        draft_len=draft.max_len if draft else 0,
+        sequences=sequences,
+        tokens=tokens,
+        samples=min(max(samples, 2 * sequences), tokens),
+        drafts=drafts,
+        page_size=config.block_size or page,
+        pages=0,
+    )
+
+
+def _state(device: torch.device, config: EngineConfig, limits: Limits, vocab: int, standard: bool) -> State:
+    return State.allocate(
+        device,
+        slots=limits.sequences,
+        max_len=limits.max_len,
+        page_size=limits.page_size,
+        vocab=vocab,
+        samples=limits.samples,
+        drafts=limits.drafts,
+        top_logprobs=min(config.max_logprobs, vocab),
+        standard=standard,
+    )
+
+
+def _scratch_per_token(spec: ModelSpec) -> int:
+    widest = max(sum(rows for rows, _ in spec.shapes(matrix)) for matrix in MATRICES)
+    return 8 * (widest + 2 * spec.hidden)
+
+
+def _generation_config(folder: Path | None) -> dict[str, Any]:
+    if folder is None:
+        return {}
+    path = folder / "generation_config.json"
+    return {"eos_token_id": read_json(folder / "config.json").get("eos_token_id")} | (
+        read_json(path) if path.exists() else {}
+    )
