@@ -8,7 +8,8 @@ import torch
 
 from fp8spec.config import EngineConfig
 from fp8spec.errors import Fp8SpecError
-from fp8spec.models.loading import POOL_ALIGNMENT, Source
+from fp8spec.kernels.memory import ALIGNMENT
+from fp8spec.models.loading import Source
 
 GIB = 2**30
 GPU_GIB = {"mi300x": 192, "mi325x": 256, "mi355x": 288, "h100": 79.2, "h200": 139.8}
@@ -70,7 +71,7 @@ def plan_memory(
 ) -> MemoryPlan:
     """Give the KV pools what weights and `overhead` leave, split so that they hold equally many tokens."""
     weights = {f"{role} weights": source.weight_bytes for role, source in models.items()}
-    fixed = sum((weights | overhead).values()) + POOL_ALIGNMENT * len(models)
+    fixed = sum((weights | overhead).values()) + ALIGNMENT * len(models)
     page_bytes = page_size * sum(source.kv_bytes_per_token for source in models.values())
     max_len = models["target"].max_len
     needed = -(-(config.max_model_len or min(max_len, _LEAST_CONTEXT)) // page_size)

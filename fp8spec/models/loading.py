@@ -8,13 +8,12 @@ from torch import Tensor
 
 from fp8spec.errors import Fp8SpecError
 from fp8spec.fp8 import E4M3FN
+from fp8spec.kernels.memory import allocate
 from fp8spec.kernels.protocol import Kernels
 from fp8spec.kernels.tensors import Attention, Weight
 from fp8spec.models.checkpoint import Checkpoint
 from fp8spec.models.spec import MATRICES, ModelSpec
 from fp8spec.models.transformer import Layer, Model
-
-POOL_ALIGNMENT = 256 * 1024
 
 
 @dataclass(frozen=True)
@@ -89,10 +88,8 @@ def load(source: Source, kernels: Kernels, pages: int, page_size: int, fp8_produ
 
 def _allocate_pool(source: Source, kernels: Kernels, pages: int, page_size: int) -> Tensor:
     spec, size = source.spec, source.kv_bytes_per_token * pages * page_size
-    raw = torch.empty(size + POOL_ALIGNMENT, dtype=torch.uint8, device=kernels.device)
-    start = -raw.data_ptr() % POOL_ALIGNMENT
     dtype = kernels.fp8.dtype if source.kv_dtype == "fp8" else getattr(torch, source.kv_dtype)
-    return raw[start : start + size].view(dtype).view(spec.layers, 2, pages, spec.kv_heads, -1)
+    return allocate(size, kernels.device).view(dtype).view(spec.layers, 2, pages, spec.kv_heads, -1)
 
 
 class _Reader:

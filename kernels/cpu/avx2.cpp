@@ -1,0 +1,4 @@
+// AVX2 with FMA: Haswell, Zen and later.
+#define LANES 8
+#define PAIRS 0
+#include "library.h"

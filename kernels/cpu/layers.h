@@ -1,0 +1,135 @@
+// The kernels that work on one token at a time: embedding, norm, activation, and RoPE with the cache write.
+#pragma once
+#include "gemm.h"
+
+// Round one line as the input of `into`.
+INLINE void emit(const float* x, const Weight& into, const Activations& out, int64_t line) {
+    const int64_t n = into.inputs;
+    bf16* values = out.values + line * n;
+    if (!into.scales) {
+        SIMD for (int64_t i = 0; i < n; i++) values[i] = to_bf16(x[i]);
+        return;
+    }
+    const float peak = peak_of(x, n), scale = into.input_scale ? peak * 0 + float(into.input_scale) : fp8_scale(peak);
+    SIMD for (int64_t i = 0; i < n; i++) values[i] = bf16(bits<uint32_t>(round_fp8(x[i] / scale)) >> 16);
+    out.scales[line] = scale;
+}
+
+INLINE void rms_norm(float* x, int64_t n, const float* gain, float eps) {
+    const float factor = 1 / std::sqrt(sum_of<true>(x, n) / n + eps);
+    SIMD for (int64_t i = 0; i < n; i++) x[i] = x[i] * factor * gain[i];
+}
+
+struct Embed {
+    Weight table;
+    Items tokens;
+    float* residual;
+
+    void run() const {
+        const int64_t n = table.inputs;
+        pool->each(*tokens.count, 16 * n * *tokens.count, [&](int64_t line) {
+            const int64_t id = tokens.table[line].source;
+            const bf16* column = (const bf16*)table.values + id / PANEL * PANEL * n + 2 * (id % PANEL);
+            for (int64_t i = 0; i < n; i++) residual[line * n + i] = from_bf16(column[i / 2 * 2 * PANEL + i % 2]);
+        });
+    }
+};
+
+struct Norm {
+    float* residual;
+    const float *product, *gain;
+    double eps;
+    Weight into;
+    Items items;
+    int64_t last;
+    Activations out;
+
+    void run() const {
+        const int64_t n = into.inputs;
+        pool->each(*items.count, 8 * n * *items.count, [&](int64_t line) {
+            const int64_t at = n * (last ? items.table[line].source : line);
+            float* x = scratch<float, Norm>(n);
+            std::memcpy(x, residual + at, 4 * n);
+            if (product) SIMD for (int64_t i = 0; i < n; i++) x[i] += round_bf16(product[at + i]);
+            if (!last) std::memcpy(residual + at, x, 4 * n);
+            rms_norm(x, n, gain, eps);
+            emit(x, into, out, line);
+        });
+    }
+};
+
+struct Gate {
+    const float* product;
+    Weight into;
+    Items tokens;
+    Activations out;
+
+    void run() const {
+        const int64_t n = into.inputs;
+        pool->each(*tokens.count, 32 * n * *tokens.count, [&](int64_t line) {
+            const float* both = product + 2 * n * line;
+            float* x = scratch<float, Gate>(n);
+            SIMD for (int64_t i = 0; i < n; i++) {
+                const float gate = round_bf16(both[i]);
+                x[i] = gate / (1 + exp_of(-gate)) * round_bf16(both[n + i]);
+            }
+            emit(x, into, out, line);
+        });
+    }
+};
+
+struct Rope {
+    const float* qkv;
+    Attention layer;
+    State state;
+    Batch batch;
+    bf16* q;
+
+    void run() const {
+        const int64_t size = layer.head_size, heads = layer.heads + 2 * layer.kv_heads, count = *batch.tokens.count;
+        pool->each(count, 16 * heads * size * count, [&](int64_t line) {
+            const Item& token = batch.tokens.table[line];
+            const int64_t page = state.pages_of(token.slot)[token.position / layer.page_size];
+            const int64_t offset = token.position % layer.page_size;
+            for (int64_t head = 0; head < heads; head++) {
+                const int64_t kv = head - layer.heads;  // below 0 for Q
+                float x[128];
+                SIMD for (int64_t i = 0; i < size; i++) x[i] = round_bf16(qkv[(line * heads + head) * size + i]);
+                if (kv < layer.kv_heads) rotate(x, kv < 0 ? layer.q_gain : layer.k_gain, token.position);
+                const int64_t tile = (page * layer.kv_heads + kv % layer.kv_heads) * size * layer.page_size;
+                if (kv < 0) SIMD for (int64_t i = 0; i < size; i++) q[(line * layer.heads + head) * size + i] = to_bf16(x[i]);
+                else if (kv < layer.kv_heads) store(x, layer.k_scale, layer.keys, tile + offset, layer.page_size, token.slot);
+                else store(x, layer.v_scale, layer.values, tile + offset * size, 1, token.slot);
+            }
+        });
+    }
+
+    void rotate(float* x, const float* gain, int64_t position) const {
+        const int64_t half = layer.head_size / 2;
+        const float* angles = layer.rotary + position * layer.head_size;
+        if (gain) rms_norm(x, layer.head_size, gain, layer.eps);
+        SIMD for (int64_t i = 0; i < half; i++) {
+            const float a = x[i], b = x[half + i], cos = angles[i], sin = angles[half + i];
+            x[i] = a * cos - b * sin, x[half + i] = b * cos + a * sin;
+        }
+    }
+
+    void store(float* x, float scale, char* cache, int64_t at, int64_t stride, int slot) const {
+        const int64_t size = layer.head_size;
+        int clipped = 0, faults = 0;
+        for (int64_t i = 0; i < size; i++) {
+            x[i] /= scale;
+            clipped += std::fabs(x[i]) > FP8_LIMIT, faults += !(std::fabs(x[i]) < INF);
+        }
+        if (layer.is_fp8) {
+            fp8 codes[128];
+            SIMD for (int64_t i = 0; i < size; i++) codes[i] = to_fp8(x[i]);
+            for (int64_t i = 0; i < size; i++) cache[at + i * stride] = codes[i];
+        } else {
+            for (int64_t i = 0; i < size; i++) ((bf16*)cache)[at + i * stride] = to_bf16(x[i]);
+        }
+        if (batch.draft) return;
+        if (clipped && layer.is_fp8) __atomic_fetch_add(&state.slots[slot].clipped, clipped, __ATOMIC_RELAXED);
+        if (faults) __atomic_fetch_add(&state.slots[slot].faults, faults, __ATOMIC_RELAXED);
+    }
+};

@@ -1,0 +1,51 @@
+// The library's entry points. One small .cpp file for each instruction set includes this, and ctypes loads the result.
+#pragma once
+#include "attention.h"
+#include "head.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+// A call is a record: the kernel's entry point, then the fields of its struct.
+struct Call {
+    void (*entry)(const void*);
+    int64_t fields[63];
+};
+
+#define KERNEL(name, Struct)                                                 \
+    static_assert(sizeof(Struct) <= sizeof(Call::fields));                   \
+    EXPORT const int64_t fp8spec_##name##_fields = sizeof(Struct) / 8;       \
+    EXPORT void fp8spec_##name(const void* fields) { static_cast<const Struct*>(fields)->run(); }
+
+KERNEL(pack, Pack)
+KERNEL(arrange, Arrange)
+KERNEL(embed, Embed)
+KERNEL(norm, Norm)
+KERNEL(linear, Linear)
+KERNEL(rope, Rope)
+KERNEL(attend, Attend)
+KERNEL(gate, Gate)
+KERNEL(sample, Sample)
+KERNEL(lookup, Lookup)
+KERNEL(read, Read)
+
+EXPORT const int64_t fp8spec_panel = PANEL;
+
+// Runs a list of calls. The first list fixes the number of threads. Returns 1 if memory ran out.
+EXPORT int fp8spec_run(const Call* calls, int64_t count, int64_t threads) {
+    static std::mutex turn;
+    std::lock_guard<std::mutex> lock(turn);
+#if defined(__x86_64__)
+    struct Subnormals {  // the FP8 decoding needs them, and a host program may have turned them off
+        const unsigned before = _mm_getcsr();
+        Subnormals() { _mm_setcsr(before & ~0x8040u); }
+        ~Subnormals() { _mm_setcsr(before); }
+    } subnormals;
+#endif
+    try {
+        if (!pool) pool = new Pool(threads);
+        for (const Call* call = calls; call < calls + count; call++) call->entry(call->fields);
+    } catch (const std::bad_alloc&) {
+        return 1;
+    }
+    return 0;
+}

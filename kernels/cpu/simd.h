@@ -1,0 +1,139 @@
+// The few operations that differ by instruction set, and the rounding that all back ends share.
+#pragma once
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define SIMD _Pragma("omp simd")
+
+using bf16 = uint16_t;
+using fp8 = int8_t;  // e4m3fn. It rounds exactly as gfx942's e4m3fnuz does: see fp8spec/fp8.py.
+using Floats = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+
+constexpr float FP8_LIMIT = 448, INF = __builtin_inff();
+
+template <class To, class From> INLINE To bits(From from) {
+    To to;
+    std::memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+template <class T> INLINE T load(const void* from) {
+    T value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+// The build forbids the compiler to fuse, so that a sum is the same in every instance of a template.
+INLINE Floats fma(Floats a, float b, Floats c) {
+#if defined(__AVX512F__)
+    return _mm512_fmadd_ps(a, _mm512_set1_ps(b), c);
+#elif defined(__FMA__) && LANES == 8
+    return _mm256_fmadd_ps(a, _mm256_set1_ps(b), c);
+#else
+    return a * b + c;
+#endif
+}
+
+// FP8 bits moved into a float's fields give the value times 2^-120, subnormals included. The other factor is
+// multiplied by RAISE beforehand, and the sum by RESTORE afterwards. All three steps are exact.
+constexpr float RAISE = 0x1p96f, RESTORE = 0x1p24f;
+constexpr int32_t FP8_FIELDS = int32_t(0x87F00000);
+
+INLINE Floats widen(const fp8* from) {
+    Ints wide;
+#if defined(__AVX512F__)
+    wide = (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from));
+#elif defined(__AVX2__) && LANES == 8
+    wide = (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
+#else
+    UNROLL for (int i = 0; i < LANES; i++) wide[i] = from[i];
+#endif
+    return (Floats)(wide << 20 & FP8_FIELDS);
+}
+
+INLINE Floats widen(const bf16* from) {
+    using Halves = bf16 __attribute__((vector_size(2 * LANES)));
+    return (Floats)(__builtin_convertvector(load<Halves>(from), Ints) << 16);
+}
+
+INLINE float from_bf16(bf16 value) { return bits<float>(uint32_t(value) << 16); }
+
+INLINE float round_bf16(float x) {
+    uint32_t raw = bits<uint32_t>(x);
+    return x == x ? bits<float>((raw + 0x7FFF + (raw >> 16 & 1)) & 0xFFFF0000) : x;
+}
+
+INLINE bf16 to_bf16(float x) { return bf16(bits<uint32_t>(round_bf16(x)) >> 16); }
+
+// Adding 2^20 times the leading bit pushes all but three fraction bits out, and the hardware rounds to even.
+INLINE float round_fp8(float x) {
+    float size = std::fabs(x) > FP8_LIMIT ? FP8_LIMIT : std::fabs(x);
+    float shift = bits<float>(std::max(bits<int32_t>(size) & 0x7F800000, 121 << 23)) * 0x1p20f;
+    return std::copysign((size + shift) - shift, x);
+}
+
+INLINE fp8 to_fp8(float x) {
+    uint32_t raw = bits<uint32_t>(round_fp8(x) * 0x1p-120f);
+    return fp8((raw >> 24 & 0x80) | (raw >> 20 & 0x7F));
+}
+
+// libm's exp and log neither vectorize nor promise the same bits everywhere. These are good to about an ulp.
+INLINE float exp2_of(float x) {
+    float clamped = x < -126 ? -126 : x > 126 ? 126 : x;
+    float shifted = clamped + 0x1.8p23f, f = clamped - (shifted - 0x1.8p23f);
+    float p = 1.5252734e-5f;
+    for (float c : {1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.f})
+        p = p * f + c;
+    return x < -126 ? 0 : p * bits<float>((bits<uint32_t>(shifted) + 127) << 23);
+}
+
+INLINE float exp_of(float x) { return exp2_of(x * 1.44269504f); }
+
+// log((1 + s) / (1 - s)), for |s| up to 0.18.
+INLINE float log_ratio(float s) {
+    float z = s * s;
+    return 2 * s * (1 + z * (1 / 3.f + z * (1 / 5.f + z * (1 / 7.f + z * (1 / 9.f)))));
+}
+
+INLINE float log_of(float x) {  // for normal, positive x
+    int32_t exponent = (bits<int32_t>(x) - 0x3F3504F3) >> 23;
+    float m = bits<float>(bits<int32_t>(x) - exponent * (1 << 23));
+    return float(exponent) * 0.69314718f + log_ratio((m - 1) / (m + 1));
+}
+
+// Reductions are written out, so that their order depends on the length alone.
+template <bool SQUARE = false> INLINE float sum_of(const float* x, int64_t n) {
+    Floats sums = {};
+    int64_t i = 0;
+    for (; i + LANES <= n; i += LANES) sums += SQUARE ? load<Floats>(x + i) * load<Floats>(x + i) : load<Floats>(x + i);
+    float sum = 0;
+    for (; i < n; i++) sum += SQUARE ? x[i] * x[i] : x[i];
+    UNROLL for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
+    return sum;
+}
+
+INLINE float max_of(const float* x, int64_t n) {  // skips NaN
+    Floats tops = Floats{} - INF;
+    int64_t i = 0;
+    for (; i + LANES <= n; i += LANES) tops = load<Floats>(x + i) > tops ? load<Floats>(x + i) : tops;
+    float top = -INF;
+    for (; i < n; i++) top = std::max(top, x[i]);
+    UNROLL for (int lane = 0; lane < LANES; lane++) top = std::max(top, tops[lane]);
+    return top;
+}
+
+INLINE float peak_of(const float* x, int64_t n) {  // the largest magnitude; NaN if there is one
+    int32_t peak = 0;
+    for (int64_t i = 0; i < n; i++) peak = std::max(peak, bits<int32_t>(x[i]) & 0x7FFFFFFF);
+    return bits<float>(peak);
+}
+
+INLINE float fp8_scale(float peak) { return std::max(peak / FP8_LIMIT, 1e-12f); }

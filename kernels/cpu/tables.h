@@ -1,0 +1,82 @@
+// The device's tables, as fp8spec/plan.py names them, and the bundles of fp8spec/kernels/tensors.py.
+// Every field of a bundle is eight bytes wide: fp8spec/kernels/cpu/calls.py writes them in this order.
+#pragma once
+#include "simd.h"
+
+constexpr int BINS = 16, MAX_BIASES = 1024, MAX_BANS = 256;
+enum Fault { NOT_FINITE = 1, NOTHING_ALLOWED = 2 };
+enum Noise { SHARED, DRAFT, ACCEPT };
+
+struct Slot {
+    int32_t length, cached, draft_cached, prompt, limit;
+    uint32_t seed_low, seed_high;
+    int32_t stored, top_k, logprobs, biases, bans, masked, clipped, faults, unused;
+};
+struct Knobs {
+    float temperature, top_p, min_p, repetition, frequency, presence, unused[2];
+};
+struct Ban {
+    int32_t token, until, prefix[30];
+};
+struct Row {
+    int32_t slot, feed, samples, draft_feed, room, proposal, tried, drafted, emitted, fault, sample_start;
+    int32_t draft_cached, clipped, unused[3], drafts[16], confidence[16], tokens[16];
+};
+struct Policy {
+    float acceptance[BINS], keep[BINS], go[BINS];
+};
+struct Span {
+    int32_t slot, first, start, count, sample_start, samples, unused[2];
+};
+struct Item {
+    int32_t row, slot, position, source;
+};
+
+struct Weight {
+    const char* values;
+    int64_t outputs, inputs;
+    const float *scales, *bias;
+    double input_scale;  // 0 for a scale per token
+};
+struct Activations {
+    bf16* values;
+    float* scales;
+};
+struct Attention {
+    int64_t heads, kv_heads, head_size, page_size;
+    const float* rotary;
+    char *keys, *values;  // [page, kv_head, head_size, page_size] and [page, kv_head, page_size, head_size]
+    int64_t is_fp8;
+    double k_scale, v_scale;
+    int64_t window;
+    const float *q_gain, *k_gain;
+    double eps;
+    int64_t fp8_products;
+};
+struct Items {
+    Item* table;
+    int32_t* count;
+};
+struct Batch {
+    int64_t rows, draft;
+    Span* spans;
+    Items tokens, samples;
+};
+struct State {
+    Slot* slots;
+    const Knobs* knobs;
+    int32_t* tokens;
+    const int32_t *pages, *bias_ids;
+    const float* bias_values;
+    const Ban* bans;
+    const uint32_t* masks;
+    Row* rows;
+    const Policy* policy;
+    float *logits, *logprobs;
+    int32_t* logprob_ids;
+    float* proposals;
+    int64_t token_stride, page_stride, mask_lines, logprob_stride;
+
+    int32_t* tokens_of(int slot) const { return tokens + slot * token_stride; }
+    const int32_t* pages_of(int slot) const { return pages + slot * page_stride; }
+};

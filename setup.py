@@ -1,0 +1,29 @@
+"""Builds the CPU kernels, once for each instruction set. Without a compiler, the package installs without them."""
+
+import platform
+from glob import glob
+
+from setuptools import Extension, setup
+
+COMMON = ["-std=c++17", "-O3", "-g0", "-pthread", "-fvisibility=hidden", "-fopenmp-simd", "-Wno-psabi"]
+# No fusing or reordering, which would make a token's result depend on its batch. The rest only helps loops vectorize.
+COMMON += ["-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno", "-fno-strict-aliasing"]
+ISAS = {"portable": []}
+if platform.machine() in ("x86_64", "AMD64"):
+    ISAS["avx2"] = ["-mavx2", "-mfma"]
+    ISAS["avx512"] = [f"-mavx512{part}" for part in ("f", "bw", "vl", "dq", "vbmi", "bf16")] + ["-mfma"]
+
+if __name__ == "__main__":
+    setup(
+        ext_modules=[
+            Extension(
+                f"fp8spec.kernels.cpu._{isa}",
+                [f"kernels/cpu/{isa}.cpp"],
+                depends=sorted(glob("kernels/cpu/*.h")),
+                extra_compile_args=COMMON + flags,
+                extra_link_args=["-pthread"],
+                optional=True,
+            )
+            for isa, flags in ISAS.items()
+        ]
+    )
