@@ -1,0 +1,202 @@
+# mypy: allow-untyped-defs
+"""Paged attention for prompts, decoding and verification alike.
+
+Keys come in tiles at fixed positions. Runs of tiles are dealt in turn to a fixed number of segments, which keeps the
+segments even and their scratch bounded at any length. Each segment has its own softmax, and they merge in order.
+"""
+
+import triton
+import triton.language as tl
+
+from fp8spec.kernels.reference import PROBABILITY_SCALE
+from fp8spec.kernels.triton.columns import Item, Span
+from fp8spec.kernels.triton.numerics import INF, dynamic_scale, fp8_limit, largest_magnitude, store_input, to_fp8
+
+KEYS = tl.constexpr(64)  # in a tile
+RUN = tl.constexpr(4)  # tiles in a run
+SEGMENTS = tl.constexpr(32)
+_EMPTY = tl.constexpr(-1e30)  # the maximum of no scores; finite, so that differences are never NaN
+_FN_PROBABILITY_SCALE = tl.constexpr(PROBABILITY_SCALE)
+
+
+@triton.jit
+def _tiles_before(tile, segment):
+    """How many of the tiles below `tile` belong to a segment."""
+    return tile // (RUN * SEGMENTS) * RUN + tl.minimum(tl.maximum(tile % (RUN * SEGMENTS) - segment * RUN, 0), RUN)
+
+
+@triton.jit
+def _merge(peak, mass, acc, other_peak, other_mass, other_acc):
+    """An empty segment changes no bit, so it does not matter whether a token's neighbours bring one along."""
+    both = tl.maximum(peak, other_peak)
+    mine, theirs = tl.exp2(peak - both), tl.exp2(other_peak - both)
+    return both, mass * mine + other_mass * theirs, acc * mine[:, None] + other_acc * theirs[:, None]
+
+
+@triton.jit
+def _segment(
+    q,
+    scale,
+    positions,
+    k_cache,
+    v_cache,
+    pages,
+    lowest,
+    last,
+    segment,
+    PAGE_STRIDE: tl.constexpr,
+    PAGE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CACHE: tl.constexpr,
+):
+    """Softmax over one segment's keys from `lowest` to `last`: its maximum, its mass and its weighted values."""
+    ROWS: tl.constexpr = q.shape[0]
+    D: tl.constexpr = q.shape[1]
+    peak = tl.full((ROWS,), _EMPTY, tl.float32)
+    acc = tl.full((ROWS, D), 0.0, tl.float32)
+    # The order of `tl.sum` would follow the tile's height. That of a product with ones is the instruction's own.
+    mass = tl.full((ROWS, 16), 0.0, tl.float32)
+    ones = tl.full((KEYS, 16), 1.0, tl.float32).to(q.dtype)
+    for index in range(_tiles_before(lowest // KEYS, segment), _tiles_before(last // KEYS + 1, segment)):
+        start = (index + (index // RUN * (SEGMENTS - 1) + segment) * RUN) * KEYS
+        keys = start + tl.arange(0, KEYS)
+        # Past the end lie garbage page numbers and NaN, which no zero weight would hide: read the last key again.
+        read = tl.minimum(tl.arange(0, KEYS), last - start)
+        if PAGE >= KEYS:
+            page = tl.load(pages + start // PAGE).to(tl.int64) * PAGE_STRIDE + start % PAGE * D
+        else:
+            page = tl.load(pages + start // PAGE + read // PAGE).to(tl.int64)[:, None] * PAGE_STRIDE
+            read &= PAGE - 1
+        offsets = read[:, None] * D + tl.arange(0, D)[None, :]
+        k = tl.load(k_cache + page + offsets, cache_modifier=CACHE)
+        v = tl.load(v_cache + page + offsets, cache_modifier=CACHE)
+
+        seen = keys[None, :] <= positions[:, None]
+        if WINDOW:
+            seen &= keys[None, :] > positions[:, None] - WINDOW
+        scores = tl.where(seen, tl.dot(q, k.T.to(q.dtype)) * scale, -INF)
+        # A whole-number maximum makes every rescaling a power of two.
+        higher = tl.maximum(peak, tl.ceil(tl.max(scores, 1)))
+        weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)[:, None]
+        peak = higher
+        if q.dtype.is_fp8():
+            weights *= _FN_PROBABILITY_SCALE * fp8_limit(q.dtype) / fp8_limit(tl.float8e4nv)
+        rounded = weights.to(q.dtype)
+        acc = tl.dot(rounded, v.to(q.dtype), acc * decay, max_num_imprecise_acc=KEYS)
+        mass = tl.dot(rounded, ones, mass * decay, max_num_imprecise_acc=KEYS)
+    return peak, tl.max(mass, 1), acc
+
+
+@triton.jit(do_not_specialize=["rows"])
+def attend(
+    q,
+    k_cache,
+    v_cache,
+    pages,
+    pages_stride,
+    spans,
+    rows,
+    items,
+    count,
+    peaks,
+    masses,
+    sums,
+    scale,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    D: tl.constexpr,
+    PAGE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    FP8_PRODUCTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPLIT: tl.constexpr,
+    CACHE: tl.constexpr,
+):
+    """A program takes ROWS (token, head) pairs of one sequence and one KV head: one segment if SPLIT, else all."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, tile = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS  # with 8 KV heads, an XCD has one each
+    # Each row's first tile has a program. Cut the pass's pairs into blocks of ROWS: at most one further tile starts
+    # in each, and it belongs to the row that holds the block's first pair. So no program searches for its row.
+    row, block = tile, (tile - rows) * ROWS
+    if block >= 0:
+        if block >= tl.load(count) * GROUP:
+            return
+        row = tl.load(items + block // GROUP * Item.WIDTH + Item.ROW)
+    span = spans + row * Span.WIDTH
+    first, start, pairs = tl.load(span + Span.FIRST), tl.load(span + Span.START), tl.load(span + Span.COUNT) * GROUP
+    offset = tl.where(block < 0, 0, (block - start * GROUP + ROWS - 1) // ROWS * ROWS)
+    last = first + (tl.minimum(offset + ROWS, pairs) - 1) // GROUP
+    if (offset >= pairs) | ((block >= 0) & (offset == 0)) | (tl.program_id(1) * (RUN * KEYS) > last):
+        return
+
+    pair = tl.minimum(offset + tl.arange(0, ROWS), pairs - 1)
+    token, head, d = pair // GROUP, kv_head * GROUP + pair % GROUP, tl.arange(0, D)[None, :]
+    queries = tl.load(q + start.to(tl.int64) * (HEADS * D) + ((token * HEADS + head)[:, None] * D + d))
+    if FP8_PRODUCTS:
+        wide = queries.to(tl.float32)
+        q_scales = dynamic_scale(largest_magnitude(wide, 1), k_cache.dtype.element_ty)[:, None]
+        queries = to_fp8(tl.div_rn(wide, q_scales), k_cache.dtype.element_ty)
+        scale = q_scales * scale
+    k_cache += kv_head * (PAGE * D)
+    v_cache += kv_head * (PAGE * D)
+    pages += tl.load(span + Span.SLOT) * pages_stride
+    lowest = tl.maximum(first + offset // GROUP - WINDOW + 1, 0) if WINDOW else 0
+    STRIDE: tl.constexpr = KV_HEADS * PAGE * D
+    at = first + token
+    if SPLIT:
+        peak, mass, acc = _segment(
+            queries, scale, at, k_cache, v_cache, pages, lowest, last, tl.program_id(1), STRIDE, PAGE, WINDOW, CACHE
+        )
+    else:
+        peak = tl.full((ROWS,), _EMPTY, tl.float32)
+        mass, acc = tl.full((ROWS,), 0.0, tl.float32), tl.full((ROWS, D), 0.0, tl.float32)
+        for segment in range(tl.minimum(last // (RUN * KEYS) + 1, SEGMENTS)):
+            other_peak, other_mass, other_acc = _segment(
+                queries, scale, at, k_cache, v_cache, pages, lowest, last, segment, STRIDE, PAGE, WINDOW, CACHE
+            )
+            peak, mass, acc = _merge(peak, mass, acc, other_peak, other_mass, other_acc)
+
+    WRITTEN: tl.constexpr = SEGMENTS if SPLIT else 1
+    base = (start.to(tl.int64) * WRITTEN + tl.program_id(1)) * HEADS
+    place, inside = token * (WRITTEN * HEADS) + head, offset + tl.arange(0, ROWS) < pairs
+    tl.store(peaks + base + place, peak, mask=inside)
+    tl.store(masses + base + place, mass, mask=inside)
+    tl.store(sums + base * D + (place[:, None] * D + d), acc, mask=inside[:, None])
+
+
+@triton.jit
+def merge(
+    peaks,
+    masses,
+    sums,
+    v_scale,
+    items,
+    count,
+    out,
+    out_scales,
+    input_scale,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WRITTEN: tl.constexpr,
+):
+    """Merge one token's segments and round it for the next product, whose scale spans all the heads."""
+    line = tl.program_id(0)
+    if line >= tl.load(count):
+        return
+    live = tl.minimum(tl.load(items + line * Item.WIDTH + Item.POSITION) // (RUN * KEYS) + 1, WRITTEN)
+    head = tl.arange(0, BLOCK)
+    offsets = head[:, None] * D + tl.arange(0, D)[None, :]
+    peak = tl.full((BLOCK,), _EMPTY, tl.float32)
+    mass, acc = tl.full((BLOCK,), 0.0, tl.float32), tl.full((BLOCK, D), 0.0, tl.float32)
+    AT_ONCE: tl.constexpr = 4 if WRITTEN > 1 else 1  # segments whose loads are in flight together
+    for first in range(0, live, AT_ONCE):
+        for i in tl.static_range(AT_ONCE):
+            base = (line.to(tl.int64) * WRITTEN + first + i) * HEADS
+            present = head < tl.where(first + i < live, HEADS, 0)
+            other_peak = tl.load(peaks + base + head, mask=present, other=_EMPTY)
+            other_mass = tl.load(masses + base + head, mask=present, other=0.0)
+            other_acc = tl.load(sums + base * D + offsets, mask=present[:, None], other=0.0)
+            peak, mass, acc = _merge(peak, mass, acc, other_peak, other_mass, other_acc)
+    x = acc * (v_scale / tl.where(head < HEADS, mass, 1.0))[:, None]
+    store_input(x, offsets, (head < HEADS)[:, None], line, out, out_scales, input_scale, HEADS * D)

@@ -1,0 +1,172 @@
+# mypy: allow-untyped-defs
+"""The weight layout and the matrix product, for one row or thousands."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+STRIP = tl.constexpr(16)  # outputs that one matrix instruction covers
+PIECE_BYTES = tl.constexpr(16)  # one lane's load
+K_TILE_BYTES = tl.constexpr(128)  # inputs that one `tl.dot` covers
+MOST_PARTS = 4
+_GROUP = tl.constexpr(8)  # row tiles that sweep the weight together, and so share it in L2
+
+
+def lay_out(values: Tensor, shuffled: bool) -> Tensor:
+    """Pad a matrix to whole strips and K tiles. Shuffled, it is [strips, pieces, 16 outputs, 16 bytes].
+
+    That is the order in which the lanes of a wave feed an MFMA: one load brings 1 KiB of consecutive memory straight
+    to the registers that need it.
+    """
+    raw = values.contiguous().view(torch.uint8)
+    raw = torch.nn.functional.pad(raw, (0, -raw.shape[1] % K_TILE_BYTES.value, 0, -raw.shape[0] % STRIP.value))
+    if shuffled:
+        pieces = raw.view(-1, STRIP.value, raw.shape[1] // PIECE_BYTES.value, PIECE_BYTES.value)
+        raw = pieces.transpose(1, 2).reshape(raw.shape)
+    return raw.view(values.dtype)
+
+
+def count_parts(packed: Tensor) -> int:
+    """How many equal ranges of K are summed apart. It depends on the weight alone, as batch invariance requires.
+
+    One wave takes one strip of one part, and about 1,024 waves keep the 1,216 SIMDs of an MI300X streaming.
+    """
+    strips, k_tiles = len(packed) // STRIP.value, packed.shape[1] * packed.element_size() // K_TILE_BYTES.value
+    # With one K tile a part, the compiler may fold the sum of parts into the dot, which rounds differently.
+    choices = [1] + [parts for parts in range(2, MOST_PARTS + 1) if k_tiles % parts == 0 and k_tiles >= 2 * parts]
+    return next((parts for parts in choices if strips * parts >= 1024), choices[-1])
+
+
+@triton.constexpr_function
+def elements(size, dtype):
+    return size * 8 // dtype.primitive_bitwidth
+
+
+@triton.constexpr_function
+def round_up(size, step):
+    return -(-size // step) * step
+
+
+@triton.jit
+def locate(row_tiles, COLUMN_TILES: tl.constexpr, PARTS: tl.constexpr, XCDS: tl.constexpr):
+    """This program's row tile, column tile and part.
+
+    The hardware deals programs to the XCDs in turn, and each has its own L2. Renumbering gives each a contiguous range.
+    """
+    total, xcd = row_tiles * (COLUMN_TILES * PARTS), tl.program_id(0) % XCDS
+    index = xcd * (total // XCDS) + tl.minimum(xcd, total % XCDS) + tl.program_id(0) // XCDS
+    part, index = index // (row_tiles * COLUMN_TILES), index % (row_tiles * COLUMN_TILES)
+    first, index = index // (_GROUP * COLUMN_TILES) * _GROUP, index % (_GROUP * COLUMN_TILES)
+    height = tl.minimum(row_tiles - first, _GROUP)
+    return first + index % height, index // height, part
+
+
+@triton.jit
+def multiply(
+    x,
+    x_scales,
+    w,
+    w_scales,
+    bias,
+    lines,
+    column_tile,
+    part,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    PARTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    SHUFFLED: tl.constexpr,
+    CACHE: tl.constexpr,
+):
+    """One part of one tile, scaled: float32 [lines, COLUMNS]. Columns past N repeat earlier ones, to save a mask."""
+    K_TILE: tl.constexpr = elements(K_TILE_BYTES, w.dtype.element_ty)
+    PIECE: tl.constexpr = elements(PIECE_BYTES, w.dtype.element_ty)
+    PADDED: tl.constexpr = round_up(K, K_TILE)
+    columns = tl.minimum(column_tile * COLUMNS + tl.arange(0, COLUMNS), N - 1)
+    k = tl.arange(0, K_TILE)
+    x_offsets = lines[:, None] * K + k
+    w += column_tile.to(tl.int64) * (COLUMNS * PADDED)
+    if SHUFFLED:
+        strips = tl.minimum(tl.arange(0, COLUMNS // STRIP), (N - 1 - column_tile * COLUMNS) // STRIP)
+        w_offsets = strips[:, None] * (STRIP * PADDED) + tl.arange(0, STRIP * K_TILE)
+        acc = tl.zeros((lines.shape[0], COLUMNS), tl.float32)
+    else:
+        w_offsets = (columns - column_tile * COLUMNS)[:, None] * PADDED + k
+        acc = tl.zeros((COLUMNS, lines.shape[0]), tl.float32)
+
+    for step in tl.range(PADDED // PARTS // K_TILE, loop_unroll_factor=UNROLL):
+        start = part * (PADDED // PARTS) + step * K_TILE
+        if PADDED == K:
+            a = tl.load(x + start + x_offsets)
+        else:
+            a = tl.load(x + start + x_offsets, mask=(start + k < K)[None, :], other=0.0)
+        if SHUFFLED:
+            b = tl.load(w + start * STRIP + w_offsets, cache_modifier=CACHE)
+            b = b.reshape(COLUMNS // STRIP, K_TILE // PIECE, STRIP, PIECE).permute(1, 3, 0, 2).reshape(K_TILE, COLUMNS)
+            acc = tl.dot(a, b, acc)
+        else:
+            # wgmma wants 64 rows on its left, which only the weight has. Its FP8 sums are short of bits, so each
+            # K tile is added in float32.
+            b = tl.load(w + start + w_offsets, cache_modifier=CACHE)
+            acc = tl.dot(b, a.T, acc, max_num_imprecise_acc=K_TILE)
+
+    if not SHUFFLED:
+        acc = acc.T
+    if w_scales is not None:
+        acc = acc * tl.load(x_scales + lines)[:, None] * tl.load(w_scales + columns)[None, :]
+    if bias is not None:
+        acc += tl.where(part == 0, tl.load(bias + columns), 0.0)[None, :]
+    return acc
+
+
+@triton.jit(do_not_specialize=["bound"])
+def linear(
+    x,
+    x_scales,
+    w,
+    w_scales,
+    bias,
+    out,
+    count,
+    bound,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    PARTS: tl.constexpr,
+    SPLIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    SHUFFLED: tl.constexpr,
+    CACHE: tl.constexpr,
+    XCDS: tl.constexpr,
+):
+    """With SPLIT a program writes one part. Without, it adds the same parts in the order that their reader would."""
+    COLUMN_TILES: tl.constexpr = round_up(N, COLUMNS) // COLUMNS
+    WRITTEN: tl.constexpr = PARTS if SPLIT else 1
+    live = tl.load(count)
+    row_tiles = (live + ROWS - 1) // ROWS
+    if tl.program_id(0) >= row_tiles * (COLUMN_TILES * WRITTEN):
+        return
+    row_tile, tile, part = locate(row_tiles, COLUMN_TILES, WRITTEN, XCDS)
+    rows = tl.arange(0, ROWS)
+    first = row_tile.to(tl.int64) * ROWS
+    lines = tl.minimum(rows, live - 1 - row_tile * ROWS)
+    x += first * K
+    if x_scales is not None:
+        x_scales += first
+    if WRITTEN == PARTS:
+        total = multiply(
+            x, x_scales, w, w_scales, bias, lines, tile, part, N, K, PARTS, COLUMNS, UNROLL, SHUFFLED, CACHE
+        )
+    else:
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for i in range(PARTS):
+            total += multiply(
+                x, x_scales, w, w_scales, bias, lines, tile, i, N, K, PARTS, COLUMNS, UNROLL, SHUFFLED, CACHE
+            )
+    columns = tile * COLUMNS + tl.arange(0, COLUMNS)
+    out += (part * bound + first) * N
+    inside = (rows < live - row_tile * ROWS)[:, None] & (columns < N)[None, :]
+    tl.store(out + rows[:, None] * N + columns[None, :], total.to(out.dtype.element_ty), mask=inside)

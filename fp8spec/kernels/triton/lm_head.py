@@ -1,0 +1,92 @@
+# mypy: allow-untyped-defs
+"""The LM head. Its epilogue draws a token from each tile of the vocabulary, so plain rows write no logits."""
+
+import triton
+import triton.language as tl
+
+from fp8spec.kernels.triton.columns import Fault, Item, Knob, Noise, Slot
+from fp8spec.kernels.triton.gemm import locate, multiply, round_up
+from fp8spec.kernels.triton.numerics import INF, LOG2_E, NO_TOKEN, perturb, uniform, winner
+
+COLUMNS = tl.constexpr(128)  # tokens in a tile
+_UNIT = tl.constexpr(2.0**23)  # a tile's mass is summed in whole numbers, where order cannot matter
+
+
+@triton.jit
+def head(
+    x,
+    x_scales,
+    w,
+    w_scales,
+    bias,
+    items,
+    count,
+    slots,
+    knobs,
+    logits,
+    tile_scores,
+    tile_tokens,
+    tile_peaks,
+    tile_masses,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    SHUFFLED: tl.constexpr,
+    CACHE: tl.constexpr,
+    XCDS: tl.constexpr,
+):
+    """`logits` is None unless a row may be stored. Peaks and masses are None but for a draft, which has a confidence."""
+    TILES: tl.constexpr = round_up(N, COLUMNS) // COLUMNS
+    live = tl.load(count)
+    row_tiles = (live + ROWS - 1) // ROWS
+    if tl.program_id(0) >= row_tiles * TILES:
+        return
+    row_tile, tile, part = locate(row_tiles, TILES, 1, XCDS)
+    rows = row_tile * ROWS + tl.arange(0, ROWS)
+    lines, inside = tl.minimum(rows, live - 1), rows < live
+    raw = multiply(x, x_scales, w, w_scales, bias, lines, tile, part, N, K, 1, COLUMNS, UNROLL, SHUFFLED, CACHE)
+
+    tokens = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    slot = tl.load(items + lines * Item.WIDTH + Item.SLOT)
+    temperature = tl.load(knobs + slot * Knob.WIDTH + Knob.TEMPERATURE)
+    if logits is not None:
+        stored = tl.load(slots + slot * Slot.WIDTH + Slot.STORED) != 0
+        tl.store(logits + rows[:, None].to(tl.int64) * N + tokens, raw, mask=(inside & stored)[:, None] & (tokens < N))
+        temperature = tl.where(stored, 0.0, temperature)  # `select` draws for these
+    # A logit that is not finite becomes the one score that beats all others.
+    scores = tl.where(tokens < N, tl.where(tl.abs(raw) < INF, raw, INF), -INF)
+    place = rows * TILES + tile
+    if tile_masses is not None:
+        rate = LOG2_E / tl.where(temperature > 0, temperature, 1.0)
+        peak = tl.max(scores, 1)
+        weights = tl.where(scores < INF, tl.exp2((scores - peak[:, None]) * rate[:, None]), 0.0)
+        tl.store(tile_peaks + place, peak, mask=inside)
+        tl.store(tile_masses + place, tl.sum((weights * _UNIT + 0.5).to(tl.int32), 1) / _UNIT, mask=inside)
+    if tl.max(temperature) > 0:
+        seed_low = tl.load(slots + slot * Slot.WIDTH + Slot.SEED_LOW)[:, None]
+        seed_high = tl.load(slots + slot * Slot.WIDTH + Slot.SEED_HIGH)[:, None]
+        position = tl.load(items + lines * Item.WIDTH + Item.POSITION)[:, None] + 1
+        scores = perturb(scores, temperature[:, None], uniform(seed_low, seed_high, tokens, position, Noise.SHARED))
+    best, token = winner(scores, tokens, 1)
+    tl.store(tile_scores + place, best, mask=inside)
+    tl.store(tile_tokens + place, tl.where(best < INF, token, -Fault.NOT_FINITE), mask=inside)
+
+
+@triton.jit
+def drawn_tokens(tile_scores, tile_tokens, samples, present, TILES: tl.constexpr, BLOCK: tl.constexpr):
+    """The token, or minus a fault, of each of some samples."""
+    tile = tl.arange(0, BLOCK)[None, :]
+    place, inside = samples[:, None] * TILES + tile, present[:, None] & (tile < TILES)
+    scores = tl.load(tile_scores + place, mask=inside, other=-INF)
+    _, tokens = winner(scores, tl.load(tile_tokens + place, mask=inside, other=NO_TOKEN), 1)
+    return tokens
+
+
+@triton.jit
+def top_probability(tile_peaks, tile_masses, sample, temperature, TILES: tl.constexpr, BLOCK: tl.constexpr):
+    tile = tl.arange(0, BLOCK)
+    peaks = tl.load(tile_peaks + sample * TILES + tile, mask=tile < TILES, other=-INF)
+    masses = tl.load(tile_masses + sample * TILES + tile, mask=tile < TILES, other=0.0)
+    rate = LOG2_E / tl.where(temperature > 0, temperature, 1.0)
+    return 1 / tl.sum(masses * tl.exp2((peaks - tl.max(peaks)) * rate))

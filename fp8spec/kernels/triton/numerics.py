@@ -1,0 +1,93 @@
+# mypy: allow-untyped-defs
+"""Arithmetic that several kernels share, and must do alike."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from fp8spec import fp8
+
+INF = tl.constexpr(math.inf)
+LOG2_E = tl.constexpr(math.log2(math.e))
+NO_TOKEN = tl.constexpr(2**31 - 1)  # loses every tie
+_FN_LIMIT = tl.constexpr(fp8.E4M3FN.limit)
+_FNUZ_LIMIT = tl.constexpr(fp8.E4M3FNUZ.limit)
+_MIN_SCALE = tl.constexpr(fp8.MIN_SCALE)
+
+
+@triton.constexpr_function
+def fp8_limit(dtype):
+    return _FNUZ_LIMIT.value if dtype == tl.float8e4b8 else _FN_LIMIT.value
+
+
+@triton.jit
+def to_fp8(x, dtype: tl.constexpr):
+    return tl.clamp(x, -fp8_limit(dtype), fp8_limit(dtype), propagate_nan=tl.PropagateNan.ALL).to(dtype)
+
+
+@triton.jit
+def largest_magnitude(x, axis: tl.constexpr):
+    """Compares the bits, because a float maximum would hide NaN."""
+    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def dynamic_scale(peak, dtype: tl.constexpr):
+    least: tl.constexpr = _MIN_SCALE * _FN_LIMIT / fp8_limit(dtype)
+    scale = tl.div_rn(peak, fp8_limit(dtype))
+    return tl.where(scale < least, least, scale)
+
+
+@triton.jit
+def store_input(x, offsets, inside, line, out, out_scales, input_scale, WIDTH: tl.constexpr):
+    """Write one line of `Activations`. Entries of `x` outside the line must be zero."""
+    dtype: tl.constexpr = out.dtype.element_ty
+    if out_scales is None:
+        values = x.to(dtype)
+    else:
+        peak = largest_magnitude(x, None)
+        scale = dynamic_scale(peak, dtype) if input_scale is None else peak * 0.0 + input_scale
+        tl.store(out_scales + line, scale)
+        values = to_fp8(tl.div_rn(x, scale), dtype)
+    tl.store(out + line.to(tl.int64) * WIDTH + offsets, values, mask=inside)
+
+
+@triton.jit
+def load_product(product, parts, bound, line, offsets, inside, WIDTH: tl.constexpr, MOST_PARTS: tl.constexpr):
+    """One line of a product's value. Absent parts are masked, so that all the loads are in flight at once."""
+    start = product + line.to(tl.int64) * WIDTH
+    total = tl.load(start + offsets, mask=inside, other=0.0).to(tl.float32)
+    for part in tl.static_range(1, MOST_PARTS):
+        start += bound.to(tl.int64) * WIDTH
+        total += tl.load(start + offsets, mask=tl.where(part < parts, inside, False), other=0.0).to(tl.float32)
+    return total.to(tl.bfloat16).to(tl.float32)
+
+
+@triton.jit
+def uniform(seed_low, seed_high, token, position, stream):
+    """Twin of `reference.sampling.uniform`."""
+    word, _, _, _ = tl.philox_impl(
+        tl.cast(token, tl.uint32),
+        position.to(tl.uint32),
+        tl.cast(stream, tl.uint32),
+        tl.cast(0, tl.uint32),
+        seed_low.to(tl.uint32),
+        seed_high.to(tl.uint32),
+    )
+    return tl.minimum((word.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+
+
+@triton.jit
+def perturb(scores, temperature, u):
+    """Scores whose largest is a draw from softmax(scores / temperature). Scaling the noise instead cannot overflow."""
+    # Small u decides the draw, and 1 - u would lose its digits. Below 1/16 the series is good to 1e-8.
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5 + u * (1 / 6))))))
+    return scores - temperature * tl.log(tl.where(u < 1 / 16, series, -tl.log(1 - u)))
+
+
+@triton.jit
+def winner(scores, tokens, axis: tl.constexpr):
+    """The best score along the last axis, and the lowest token that has it."""
+    best = tl.max(scores, axis, keep_dims=True)
+    return tl.max(best, axis), tl.min(tl.where(scores == best, tokens, NO_TOKEN), axis)

@@ -1,0 +1,175 @@
+# mypy: allow-untyped-defs
+"""The kernels between the products. A program takes one token, and adds up the parts of the product before it.
+
+No batch size reaches the compiler, so every batch runs the same code and sums in the same order.
+"""
+
+import triton
+import triton.language as tl
+
+from fp8spec.kernels.triton.columns import Item, Slot
+from fp8spec.kernels.triton.gemm import K_TILE_BYTES, PIECE_BYTES, STRIP, elements, round_up
+from fp8spec.kernels.triton.numerics import INF, fp8_limit, load_product, store_input, to_fp8
+
+
+@triton.jit
+def embed(table, out, items, count, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SHUFFLED: tl.constexpr):
+    """The table is packed like any weight, because the head may share it."""
+    PIECE: tl.constexpr = elements(PIECE_BYTES, table.dtype.element_ty)
+    PADDED: tl.constexpr = round_up(WIDTH, elements(K_TILE_BYTES, table.dtype.element_ty))
+    line = tl.program_id(0)
+    if line >= tl.load(count):
+        return
+    token = tl.load(items + line * Item.WIDTH + Item.SOURCE).to(tl.int64)
+    i = tl.arange(0, BLOCK)
+    if SHUFFLED:
+        source = table + token // STRIP * (STRIP * PADDED) + token % STRIP * PIECE
+        source += i // PIECE * (STRIP * PIECE) + i % PIECE
+    else:
+        source = table + token * PADDED + i
+    tl.store(out + line.to(tl.int64) * WIDTH + i, tl.load(source, mask=i < WIDTH).to(tl.float32), mask=i < WIDTH)
+
+
+@triton.jit(do_not_specialize=["parts", "bound"])
+def norm(
+    residual,
+    gain,
+    eps,
+    items,
+    count,
+    product,
+    parts,
+    bound,
+    out,
+    out_scales,
+    input_scale,
+    MOST_PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LAST: tl.constexpr,
+):
+    line = tl.program_id(0)
+    if line >= tl.load(count):
+        return
+    source = tl.load(items + line * Item.WIDTH + Item.SOURCE) if LAST else line
+    i = tl.arange(0, BLOCK)
+    inside = i < WIDTH
+    residual += source.to(tl.int64) * WIDTH
+    x = tl.load(residual + i, mask=inside, other=0.0)
+    gains = tl.load(gain + i, mask=inside, other=0.0)
+    if product is not None:
+        x += load_product(product, parts, bound, source, i, inside, WIDTH, MOST_PARTS)
+        if not LAST:
+            tl.debug_barrier()  # several threads may read an element that one of them writes
+            tl.store(residual + i, x, mask=inside)
+    x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains
+    store_input(x, i, inside, line, out, out_scales, input_scale, WIDTH)
+
+
+@triton.jit(do_not_specialize=["parts", "bound"])
+def gate(
+    count,
+    product,
+    parts,
+    bound,
+    out,
+    out_scales,
+    input_scale,
+    MOST_PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    line = tl.program_id(0)
+    if line >= tl.load(count):
+        return
+    i = tl.arange(0, BLOCK)
+    inside = i < WIDTH
+    x = load_product(product, parts, bound, line, i, inside, 2 * WIDTH, MOST_PARTS)
+    up = load_product(product + WIDTH, parts, bound, line, i, inside, 2 * WIDTH, MOST_PARTS)
+    store_input(x / (1 + tl.exp(-x)) * up, i, inside, line, out, out_scales, input_scale, WIDTH)
+
+
+@triton.jit(do_not_specialize=["parts", "bound"])
+def rope(
+    items,
+    count,
+    product,
+    parts,
+    bound,
+    q,
+    k_cache,
+    v_cache,
+    pages,
+    pages_stride,
+    slots,
+    rotary,
+    q_gain,
+    k_gain,
+    eps,
+    k_scale,
+    v_scale,
+    MOST_PARTS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    D: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DRAFT: tl.constexpr,
+):
+    """A program takes BLOCK heads of one token, whether they are of Q, K or V."""
+    WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * D
+    HALF: tl.constexpr = D // 2
+    line = tl.program_id(0)
+    if line >= tl.load(count):
+        return
+    slot = tl.load(items + line * Item.WIDTH + Item.SLOT)
+    position = tl.load(items + line * Item.WIDTH + Item.POSITION)
+    head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    i = tl.arange(0, HALF)[None, :]
+    inside, is_q, is_v = head < HEADS + 2 * KV_HEADS, head < HEADS, head >= HEADS + KV_HEADS
+    a = load_product(product, parts, bound, line, head * D + i, inside, WIDTH, MOST_PARTS)
+    b = load_product(product, parts, bound, line, head * D + HALF + i, inside, WIDTH, MOST_PARTS)
+
+    x, y = a, b
+    if q_gain is not None:
+        factor = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / D + eps)
+        x = a * factor * tl.where(is_q, tl.load(q_gain + i), tl.load(k_gain + i))
+        y = b * factor * tl.where(is_q, tl.load(q_gain + HALF + i), tl.load(k_gain + HALF + i))
+    cos, sin = tl.load(rotary + position * D + i), tl.load(rotary + position * D + HALF + i)
+    a, b = tl.where(is_v, a, x * cos - y * sin), tl.where(is_v, b, y * cos + x * sin)
+    q += line.to(tl.int64) * (HEADS * D)
+    tl.store(q + head * D + i, a.to(tl.bfloat16), mask=is_q)
+    tl.store(q + head * D + HALF + i, b.to(tl.bfloat16), mask=is_q)
+    if (tl.program_id(1) + 1) * BLOCK <= HEADS:
+        return
+
+    dtype: tl.constexpr = k_cache.dtype.element_ty
+    scale = tl.where(is_v, v_scale, k_scale)
+    a, b = tl.div_rn(a, scale), tl.div_rn(b, scale)
+    cached = inside & ~is_q
+    if not DRAFT:
+        counters = slots + slot * Slot.WIDTH
+        _tally(counters + Slot.FAULTS, cached & ~(tl.abs(a) < INF), cached & ~(tl.abs(b) < INF))
+        if dtype.is_fp8():
+            limit: tl.constexpr = fp8_limit(dtype)
+            _tally(counters + Slot.CLIPPED, cached & (tl.abs(a) > limit), cached & (tl.abs(b) > limit))
+    if dtype.is_fp8():
+        a, b = to_fp8(a, dtype), to_fp8(b, dtype)
+    else:
+        a, b = a.to(dtype), b.to(dtype)
+    page = tl.load(pages + slot * pages_stride + position // PAGE)
+    start = page.to(tl.int64) * (KV_HEADS * PAGE * D) + position % PAGE * D
+    keys = k_cache + start + ((head - HEADS) * (PAGE * D) + i)
+    values = v_cache + start + ((head - HEADS - KV_HEADS) * (PAGE * D) + i)
+    tl.store(keys, a, mask=cached & ~is_v)
+    tl.store(keys + HALF, b, mask=cached & ~is_v)
+    tl.store(values, a, mask=cached & is_v)
+    tl.store(values + HALF, b, mask=cached & is_v)
+
+
+@triton.jit
+def _tally(counter, a, b):
+    """Many tokens share a slot's counter. Whole numbers add up alike in any order."""
+    found = tl.sum(a.to(tl.int32) + b.to(tl.int32))
+    if found > 0:
+        tl.atomic_add(counter, found, sem="relaxed")
