@@ -104,7 +104,7 @@ def _parse(path: Path) -> dict[str, Any]:
         raise Fp8SpecError(f"not valid YAML: {error}{hint}") from error
     if not isinstance(content, dict) or "version" not in content:
         raise Fp8SpecError(f"it must be a YAML mapping with the line 'version: {VERSION}'")
-    if content["version"] != VERSION:
+    if str(content["version"]) != str(VERSION):
         raise Fp8SpecError(f"version is {content['version']!r}; this fp8spec reads version {VERSION}")
     return content
 

@@ -19,6 +19,7 @@ _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _COLUMNS = ("text", "content", *_CHAT_COLUMNS)
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
 _SEPARATORS = ",;\t|"
+_COLUMN_NAME = re.compile(r"([^\W\d][\w:-]*( [\w-]+){0,2})?")
 _LOOKAHEAD = 50  # rows that decide the header and the column
 _NAME_IT = "name the one to read as calibration.column in a recipe"
 
@@ -75,7 +76,7 @@ def _json_rows(file: TextIO) -> Iterator[Any]:
     """Either one document or one a line: the ending of a file's name is often wrong about which."""
     lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
     head = list(islice(lines, 2))
-    if len(head) == 2 and isinstance(_json_or_text(head[0][1]), dict | list) | head[0][1].lstrip().startswith('"'):
+    if len(head) == 2 and _json_or_text(head[0][1]) != head[0][1]:  # the first line parses by itself
         yield from (_parse_json(line, number) for number, line in chain(head, lines))
     elif head:
         file.seek(0)
@@ -109,7 +110,8 @@ def _csv_rows(file: TextIO, column: str | None) -> Iterator[dict[str, str]]:
     skipped, separator, header = _find_header(list(islice(file, _LOOKAHEAD)), column)
     file.seek(0)
     # With one column there is no separator, and a comma that nobody quoted belongs to the text.
-    reader = csv.reader(islice(file, skipped, None), delimiter=separator if len(header) > 1 else "\x1f", strict=True)
+    delimiter = separator if len(header) > 1 else "\x1f"
+    reader = csv.reader(islice(file, skipped, None), delimiter=delimiter, skipinitialspace=True, strict=True)
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise Fp8SpecError(f"two columns are called {twice[0]!r}")
     try:
@@ -132,12 +134,17 @@ def _find_header(lines: list[str], column: str | None) -> tuple[int, str, list[s
         separator = max(splits, key=lambda s: len(splits[s]))
         if any(splits[separator]) and not line.lower().startswith("sep="):
             candidates.append((number, separator, splits[separator]))
-    for candidate in candidates:
+    if not candidates:
+        return 0, ",", []
+    first, plausible = candidates[0], [c for c in candidates if all(map(_COLUMN_NAME.fullmatch, c[2]))]
+    for candidate in [first, *plausible]:
         if set(candidate[2]) & set([_key(column)] if column else _COLUMNS):
             return candidate
-    if candidates and not all(re.fullmatch(r"([^\W\d][\w:-]*( [\w-]+){0,2})?", name) for name in candidates[0][2]):
-        raise Fp8SpecError(f"line {candidates[0][0]} is not a row of column names; add one, and call the column 'text'")
-    return candidates[0] if candidates else (0, ",", [])
+    # With no familiar name to go by, the first row must be the only one that could be the header.
+    filled = [sum(map(bool, names)) for _, _, names in plausible]
+    if first not in plausible or filled[0] < max(filled):
+        raise Fp8SpecError(f"line {first[0]} is not a row of column names; the column to read should be called 'text'")
+    return first
 
 
 def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:

@@ -47,7 +47,8 @@ class Stage:
 
     def index(self) -> dict[str, Any]:
         """The content of model.safetensors.index.json for the shards written."""
-        shards, size = {}, 0
+        shards: dict[str, str] = {}
+        size = 0
         for path in sorted(self.folder.glob("*.safetensors")):
             tensors = load_file(path)  # mapped, not read
             shards |= dict.fromkeys(tensors, path.name)

@@ -52,6 +52,7 @@ SAVES = {
         ("a.csv", f'id,text\n1,"{A}"\n,\n2,{QUOTED_B}\n'),
         ("a.csv", f'sep=;\nExport of May;\n ID ; TEXT \n1;"{A}"\n2;{QUOTED_B}\n'),
         ("a.csv", f"text\n{A}\ntext\n{QUOTED_B}\n"),
+        ("a.csv", f'id, text\n1, "{A}"\n2, {QUOTED_B}\n'),
         ("a.tsv", f"n\tSentence\n1\t{A}\n2\t{B}\n"),
     ],
 )
@@ -94,6 +95,8 @@ def test_parquet_and_a_data_set_folder(tmp_path):
         ("a.json", "[]", "holds no text"),
         ("a.csv", "question,answer\nWhy?,Because\n", "question, answer all hold text.*calibration.column"),
         ("a.csv", "text,TEXT\na,b\n", "two columns are called 'text'"),
+        ("a.csv", "Report,\nid,sentence\n1,Hello\n", "line 1 is not a row of column names"),
+        ("a.csv", "id,kind,body\n1,text,Hello\n", "kind, body all hold text"),
         ("a.csv", "x,y\n1,2\n", "none of the columns x, y holds text"),
         ("a.csv", f"{B}\n{B}\n", "line 1 is not a row of column names"),
         ("a.csv", "id,text\n1,one\n2,two, too\n", "line 3: it has more cells"),
