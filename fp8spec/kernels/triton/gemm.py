@@ -162,7 +162,7 @@ def linear(
         )
     else:
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for i in range(PARTS):
+        for i in tl.range(PARTS, disable_licm=True):  # hoisting the scales would spill
             total += multiply(
                 x, x_scales, w, w_scales, bias, lines, tile, i, N, K, PARTS, COLUMNS, UNROLL, SHUFFLED, CACHE
             )

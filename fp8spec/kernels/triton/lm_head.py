@@ -36,7 +36,7 @@ def head(
     CACHE: tl.constexpr,
     XCDS: tl.constexpr,
 ):
-    """`logits` is None unless a row may be stored. Peaks and masses are None but for a draft, which has a confidence."""
+    """`logits` is None unless a row may be stored. Only a draft, for its confidence, has peaks and masses."""
     TILES: tl.constexpr = round_up(N, COLUMNS) // COLUMNS
     live = tl.load(count)
     row_tiles = (live + ROWS - 1) // ROWS

@@ -1,7 +1,7 @@
 """The targets, and their tile tables.
 
 A table holds only choices that leave every sum in the same order. What fixes the order is code: the matrix
-instruction here, the K tile and parts in `gemm`, the key tiles and segments in `attention`, the head's width in `lm_head`.
+instruction here, the K tile and parts in `gemm`, key tiles and segments in `attention`, and the width in `lm_head`.
 """
 
 import json

@@ -1,0 +1,107 @@
+"""Every kernel variant that serving a model would launch, found by running its passes on `meta` tensors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fp8spec.kernels.tensors import State
+from fp8spec.kernels.triton import TritonKernels
+from fp8spec.models.loading import Source, load
+from fp8spec.models.quantization import Quantization
+from fp8spec.models.spec import MATRICES, NAMED, ModelSpec
+from fp8spec.models.transformer import Model
+from fp8spec.plan import MAX_DRAFTS, Shape
+
+PAGE_SIZE = 64
+_PAGES = 32768  # a pool far above 4 GiB, which rules out buffer loads as a real one does
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]  # the kernel's and the compiler's, all by name
+
+    @staticmethod
+    def bind(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> "Launch":
+        return Launch(kernel, grid, dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
+
+    @property
+    def name(self) -> str:
+        return self.kernel.fn.__name__
+
+
+class Recorder(list[Launch]):
+    """A launcher for `TritonKernels` that keeps the launches and runs none."""
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
+        self.append(Launch.bind(kernel, grid, *args, **kwargs))
+
+
+def one_layer(
+    name: str, kernels: TritonKernels, *, fp8: bool, fp8_head: bool, fp8_products: bool = False, pages: int = _PAGES
+) -> Model:
+    """A named model with dummy weights, cut to one layer. With `fp8`, both its weights and its cache are FP8."""
+    spec = ModelSpec.parse(NAMED[name] | {"num_hidden_layers": 1}, name, Quantization(fp8=fp8, kv_scales=fp8))
+    source = Source(spec, None, spec.vocab, spec.max_len, False, fp8_head, "fp8" if fp8 else "bfloat16")
+    return load(source, kernels, pages, PAGE_SIZE, fp8_products)
+
+
+def allocate_state(model: Model, slots: int, samples: int, standard: bool = False) -> State:
+    return State.allocate(
+        model.kernels.device,
+        slots=slots,
+        max_len=len(model.layers[0].attention.rotary),
+        page_size=PAGE_SIZE,
+        vocab=model.head.outputs,
+        samples=samples,
+        drafts=MAX_DRAFTS,
+        top_logprobs=20,
+        standard=standard,
+    )
+
+
+def shapes() -> Iterator[Shape]:
+    """Plain decoding, verification and prompts, at sizes that reach every tile both split and whole."""
+    for rows in (1, 32, 64, 128, 1024):
+        yield Shape(rows, rows, rows, 1)
+    for run in (4, 8, 16):
+        yield from (Shape(rows, rows * run, rows * run, run) for rows in (2, 128))
+    yield from (Shape(rows, tokens, rows, tokens) for rows, tokens in ((1, 256), (256, 16384)))
+
+
+def launches(target: str, name: str) -> list[Launch]:
+    """With repeats: only the compiler knows which of them are the same variant."""
+    recorder = Recorder()
+    kernels = TritonKernels(target, "meta", recorder)
+    default = one_layer(name, kernels, fp8=True, fp8_head=False)
+    all_fp8 = one_layer(name, kernels, fp8=True, fp8_head=True, fp8_products=True)
+    unquantized = one_layer(name, kernels, fp8=False, fp8_head=False)
+    coupled, standard = (allocate_state(default, 1024, 2048, standard) for standard in (False, True))
+
+    def run(model: Model, state: State, shape: Shape, draft_limit: int | None = None) -> None:
+        model.run(state, kernels.arrange(state, shape, draft_limit))
+
+    for shape in shapes():
+        for stored in (False, True):
+            for model in (default, all_fp8, unquantized):
+                run(model, coupled, replace(shape, stored=stored))
+            run(all_fp8, coupled, replace(shape, stored=stored), draft_limit=8192)  # a draft's head is always FP8
+    single = Shape(1, 1, 1, 1, stored=True)
+    run(default, standard, single)
+    run(all_fp8, standard, single, draft_limit=8192)
+    for shape in (Shape(1, 1, 1, 1), Shape(256, 16384, 256, 16384)):
+        run(_with_options(default), coupled, shape)
+    kernels.lookup(coupled, 1, 2, 5)
+    return recorder
+
+
+def _with_options(model: Model) -> Model:
+    """What other checkpoints and flags bring: a bias, static scales, QK norm, a window and the smallest pages."""
+    (layer,) = model.layers
+    gain = model.final_gain[: layer.attention.head_size]
+    cache = layer.attention.cache.view(2, -1, layer.attention.kv_heads, 16 * layer.attention.head_size)
+    attention = replace(layer.attention, q_gain=gain, k_gain=gain, window=4096, page_size=16, cache=cache)
+    static = {name: replace(getattr(layer, name), input_scale=0.1) for name in MATRICES}
+    static["qkv"] = replace(static["qkv"], bias=layer.qkv.scales)
+    return replace(model, layers=[replace(layer, attention=attention, **static)])
