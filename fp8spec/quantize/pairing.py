@@ -13,14 +13,12 @@ PROMPTS = [
     "Explain why bread goes stale.",
     "Write a Python function that counts the words in a file.",
     "A train covers 210 km in 3 hours. How long does it need for 350 km?",
-    "Write a short email that moves a meeting to Friday.",
     "Tell a story about a lighthouse keeper.",
-    "List some tips for learning a language.",
 ]
-_TOKENS = 48
+_TOKENS = 64  # answers open by repeating the question, which any draft can do, so few long ones beat many short ones
 _CONTEXT = 192
 _SECONDS = 10  # a slow machine stops here, once it has verified _LEAST_DRAFTS
-_LEAST_DRAFTS = 48
+_LEAST_DRAFTS = 80
 # The projection counts only the weights read, so a gain smaller than this is lost to the work that it leaves out.
 _WORTHWHILE = 1.2
 
@@ -65,6 +63,7 @@ def measure_acceptance(folder: Path) -> tuple[int, int]:
         spec_tokens=1,
         max_model_len=_CONTEXT,
         max_num_seqs=len(PROMPTS),
+        max_num_batched_tokens=64,
         block_size=16,
         num_gpu_blocks_override=len(PROMPTS) * _CONTEXT // 16,
         enforce_eager=True,
