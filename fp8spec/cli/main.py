@@ -7,6 +7,8 @@ import sys
 import typer
 
 from fp8spec import __version__
+from fp8spec.cli.bench import bench
+from fp8spec.cli.doctor import doctor
 from fp8spec.cli.quantize import quantize
 from fp8spec.cli import serve
 from fp8spec.errors import Fp8SpecError
@@ -14,6 +16,8 @@ from fp8spec.errors import Fp8SpecError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(context_settings=serve.PASS_THROUGH)(serve.serve)
 app.command()(quantize)
+app.command()(bench)
+app.command()(doctor)
 
 
 def _show_version(wanted: bool) -> None:

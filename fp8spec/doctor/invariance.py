@@ -14,23 +14,31 @@ from fp8spec.kernels.protocol import Kernels
 from fp8spec.kernels.tensors import Activations, Batch
 from fp8spec.plan import Row, Span
 
-FRESH = 72  # more than a skinny GEMM takes at once
 NEIGHBOURS = [Sequence(40, seed=1, temperature=1.0), Sequence(9, fresh=9, seed=2), Sequence(21, seed=3)]
+Trace = dict[str, Tensor]
 
 
-def check_invariance(kernels: Kernels, design: Design, length: int) -> None:
-    """Feed the last tokens of a prompt of `length` at once, and then in other ways."""
-    subject = Sequence(length, fresh=FRESH, scored=True, logprobs=2, temperature=1.0)
-    want = _trace(Scene(kernels, design, [subject]), 0, [(FRESH, 0)])
-    ways = {
-        "in small chunks": ([subject], 0, [(1, 0), (5, 0), (17, 0), (48, 0), (1, 0)]),
-        "in a batch with wide bounds": ([*NEIGHBOURS[:2], subject, NEIGHBOURS[2]], 2, [(3, 66), (FRESH - 3, 5)]),
-    }
-    for way, (sequences, row, steps) in ways.items():
-        for stage, got in _trace(Scene(kernels, design, sequences), row, steps).items():
-            # Sums are compared before rounding where both sides show them: rounding hides most changes of order.
-            coarser = min(got.dtype, want[stage].dtype, key=lambda dtype: dtype.itemsize)
-            same(f"{stage} {way}", got.to(coarser), want[stage].to(coarser))
+def check_invariance(kernels: Kernels, design: Design, length: int, fresh: int) -> None:
+    """Feed the last `fresh` tokens of a prompt of `length` at once, then in chunks, then among other rows."""
+    subject = _subject(length, fresh)
+    want = _trace(Scene(kernels, design, [subject]), 0, [(fresh, 0)])
+    _compare("in chunks", _trace(Scene(kernels, design, [subject]), 0, [(1, 0), (5, 0), (fresh - 6, 0)]), want)
+    batch = Scene(kernels, design, [*NEIGHBOURS[:2], subject, NEIGHBOURS[2]])
+    _compare("in a batch", _trace(batch, 2, [(3, 20), (fresh - 3, 2)]), want)
+
+
+def check_wide_bounds(kernels: Kernels, design: Design, length: int, spare: int) -> None:
+    """Bounds choose the tiles, so a few tokens within a long prompt's bounds run a long prompt's code."""
+    tight, wide = (_trace(Scene(kernels, design, [_subject(length, 4)]), 0, [(4, extra)]) for extra in (0, spare))
+    _compare("within wide bounds", wide, tight)
+
+
+def check_far_pages(kernels: Kernels) -> None:
+    """Pages more than 2**31 values into the pool, where a 32-bit offset wraps. It allocates 4 GiB and touches little."""
+    near = Design()
+    far = replace(near, first_page=2**31 // (near.kv_heads * near.page_size * near.head_size))
+    want, got = (_trace(Scene(kernels, design, [_subject(20, 2)]), 0, [(2, 0)]) for design in (near, far))
+    _compare("in far pages", got, want)
 
 
 def check_replay(kernels: Kernels) -> None:
@@ -55,7 +63,22 @@ def check_replay(kernels: Kernels) -> None:
         same(f"{what} after replay", got, want)
 
 
-def _trace(scene: Scene, row: int, steps: list[tuple[int, int]]) -> dict[str, Tensor]:
+def _subject(length: int, fresh: int) -> Sequence:
+    return Sequence(length, fresh=fresh, scored=True, logprobs=2, temperature=1.0)
+
+
+def _alike(tensors: list[Tensor]) -> list[Tensor]:
+    """Sums stay unrounded where every side shows them so, because rounding hides most changes of order."""
+    coarsest = min((tensor.dtype for tensor in tensors), key=lambda dtype: dtype.itemsize)
+    return [tensor.to(coarsest) for tensor in tensors]
+
+
+def _compare(way: str, got: Trace, want: Trace) -> None:
+    for stage in want:
+        same(f"{stage} {way}", *_alike([got[stage], want[stage]]))
+
+
+def _trace(scene: Scene, row: int, steps: list[tuple[int, int]]) -> Trace:
     """All that the kernels compute for one row, over steps given as (its chunk, spare room in the bounds)."""
     model, state = Model(scene), scene.state
     pieces: dict[str, list[Tensor]] = defaultdict(list)
@@ -80,8 +103,4 @@ def _trace(scene: Scene, row: int, steps: list[tuple[int, int]]) -> dict[str, Te
         pieces["logprobs"].append(on_host(state.logprobs[lines, :3]))
     require(scene.column(Row.EMITTED)[row] == 1, "the prompt's last chunk emitted no token")
     pieces["drawn token"].append(on_host(state.rows[row, Row.TOKENS, None]))
-    joined = {}
-    for stage, parts in pieces.items():
-        coarsest = min((part.dtype for part in parts), key=lambda dtype: dtype.itemsize)
-        joined[stage] = torch.cat([part.to(coarsest) for part in parts])
-    return joined
+    return {stage: torch.cat(_alike(parts)) for stage, parts in pieces.items()}

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from fp8spec.doctor.compare import Mismatch, require
-from fp8spec.doctor.invariance import check_invariance, check_replay
+from fp8spec.doctor.invariance import check_invariance, check_replay, check_wide_bounds
 from fp8spec.doctor.scene import BLANK, POISON, Design, Model, Scene, Sequence
 from fp8spec.doctor.twin import Twin
 from fp8spec.kernels.protocol import Kernels
@@ -20,6 +20,8 @@ ODD = Design(hidden=576, intermediate=416, heads=9, kv_heads=3)
 BF16 = Design(fp8_weights=False, fp8_cache=False, fp8_head=False)
 WIDE_HEADS = Design(hidden=256, heads=8, kv_heads=1, head_size=128, page_size=32)
 DEEP = Design(hidden=128, intermediate=2304, heads=2, kv_heads=1)  # its last GEMM is long enough to be split
+ALL_FP8 = replace(WIDE_HEADS, heads=2, fp8_products=True, fp8_head=True)
+MANY_HEADS = Design(heads=32, kv_heads=2, page_size=64)
 HEAD_ONLY = Design(hidden=64, intermediate=0)
 NO_LIMIT = 2**20
 
@@ -217,6 +219,7 @@ CASES: dict[str, Callable[[Kernels], object]] = {
     "layer: BF16 prompts in a window": partial(_layer, replace(BF16, window=24, kv_heads=4), PROMPTS),
     "layer: long contexts": partial(_layer, SMALL, LONG),
     "layer: long contexts in a window": partial(_layer, replace(WIDE_HEADS, window=300, fp8_cache=False), LONG),
+    "layer: a very long context": partial(_layer, replace(BF16, kv_heads=1, page_size=128), [Sequence(8450, fresh=3)]),
     "layer: FP8 products": partial(_layer, replace(SMALL, fp8_products=True, fp8_weights=False), [*RAGGED, LONG[2]]),
     "layer: FP8 products in prompts": partial(_layer, replace(WIDE_HEADS, fp8_products=True, heads=2), PROMPTS),
     "layer: clipping": _clipping,
@@ -237,10 +240,10 @@ CASES: dict[str, Callable[[Kernels], object]] = {
     "drafts: thresholds": partial(_speculate, HEAD_ONLY, [*PLAIN, *TRUNCATED[:4]], drafts=4, choosy=True),
     "drafts: limits": partial(_speculate, HEAD_ONLY, ENDINGS, draft_limit=24),
     "drafts: n-gram lookup": _lookup,
-    "replay": check_replay,
-    "invariance: FP8": partial(check_invariance, design=replace(DEEP, heads=3), length=540),
-    "invariance: BF16 in a window": partial(check_invariance, design=replace(BF16, window=40), length=80),
-    "invariance: FP8 products and head": partial(
-        check_invariance, design=replace(WIDE_HEADS, heads=2, fp8_products=True, fp8_head=True), length=1060
-    ),
+    "replay: a recorded step follows the tables": check_replay,
+    "invariance: FP8": partial(check_invariance, design=replace(DEEP, heads=3), length=524, fresh=24),
+    "invariance: BF16 in a window": partial(check_invariance, design=replace(BF16, window=40), length=80, fresh=72),
+    "invariance: FP8 products and head": partial(check_invariance, design=ALL_FP8, length=1030, fresh=12),
+    "invariance: bounds of a short prompt": partial(check_wide_bounds, design=DEEP, length=770, spare=130),
+    "invariance: bounds of a long prompt": partial(check_wide_bounds, design=MANY_HEADS, length=770, spare=2100),
 }

@@ -26,6 +26,7 @@ class Design:
     kv_heads: int = 2
     head_size: int = 64
     page_size: int = 16
+    first_page: int = 0  # the pool's pages below this are allocated, and never touched
     vocab: int = 268
     distinct: int | None = None  # the head's rows repeat after this many, which makes exact ties
     fp8_weights: bool = True
@@ -95,7 +96,7 @@ class Scene:
         self.pages = sum(needs) + 2
         shuffled = torch.randperm(self.pages, generator=_generator(0))[2:].split(needs)
         for slot, sequence, stored, pages in zip(self.slots, sequences, self._stored, shuffled, strict=True):
-            state.pages[slot, : len(pages)] = pages
+            state.pages[slot, : len(pages)] = design.first_page + pages
             _admit(state, slot, sequence, stored, design.vocab)
         self.state = State(**{name: t if t is None else t.to(kernels.device) for name, t in vars(state).items()})
 
@@ -223,16 +224,17 @@ class Model:
         for slot, sequence in zip(scene.slots, scene.sequences, strict=True):
             cached = torch.arange(sequence.length - sequence.fresh)
             values = 1.4 * torch.randn(len(cached), 2, design.kv_heads, size, generator=_generator(sequence.seed))
-            pages = scene.state.pages[slot].cpu()[cached // page]
+            pages = scene.state.pages[slot].cpu()[cached // page] - design.first_page
             context[:, pages, :, cached % page] = values / torch.tensor(scales)[:, None, None]
         context = fp8.round(context) if design.fp8_cache else context.bfloat16()
+        pool = 2, design.first_page + scene.pages, design.kv_heads, page * size
         layer = Attention(
             design.heads,
             design.kv_heads,
             size,
             page,
             rotary=torch.cat([angles.cos(), angles.sin()], 1).to(device),
-            cache=torch.empty_like(context.flatten(3), device=device),
+            cache=torch.empty(pool, dtype=context.dtype, device=device),
             k_scale=scales[0],
             v_scale=scales[1],
             window=design.window,
@@ -242,7 +244,7 @@ class Model:
             fp8_products=design.fp8_products,
         )
         for view, values in zip(self.kernels.view_cache(layer), context, strict=True):
-            view.copy_(values)
+            view[design.first_page :].copy_(values)
         return layer
 
 

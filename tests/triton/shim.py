@@ -6,6 +6,7 @@ These patches touch private names, so `test_shim.py` checks them on whichever Tr
 
 import functools
 import inspect
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -27,6 +28,7 @@ _VALUES = {
 def install():
     """Call once, in a process that had TRITON_INTERPRET=1 before it imported triton."""
     np.seterr(all="ignore")  # dead lanes hold NaN on purpose
+    warnings.filterwarnings("ignore", "All-NaN")
     _repair_narrow_floats()
     _check_bounds()
     _patch_language_once()
@@ -54,7 +56,7 @@ def _narrow(values, kind):
     """An FP8 overflow gives NaN, the least forgiving of the ways in which stacks differ: kernels must clamp."""
     if kind in NARROW:
         values = values.astype(np.float32).astype(NARROW[kind]).view(interpreter._get_np_dtype(kind))
-    return TensorHandle(values.astype(interpreter._get_np_dtype(kind)), kind)
+    return TensorHandle(values.astype(interpreter._get_np_dtype(kind), copy=False), kind)
 
 
 def _repair_narrow_floats():
@@ -68,10 +70,12 @@ def _repair_narrow_floats():
 
     @_wraps(InterpreterBuilder, "binary_op")
     def binary(original, self, left, right, operation):
-        if left.dtype.scalar not in NARROW:
-            return original(self, left, right, operation)
-        result = operation(_widen(left), _widen(right))
-        return _narrow(result, tl.int1 if result.dtype == bool else left.dtype.scalar)
+        if left.dtype.scalar in NARROW:
+            values = operation(_widen(left), _widen(right))
+        else:
+            values = original(self, left, right, operation).data
+        # As shipped, a comparison keeps its operands' type, and turns back into numbers when it is broadcast.
+        return _narrow(values, tl.int1 if values.dtype == bool else left.dtype.scalar)
 
     @_wraps(InterpreterBuilder, "create_dot")
     def dot(original, self, left, right, sums, *precision):

@@ -13,7 +13,7 @@ from fp8spec.plan import Ban, Fault, Item, Knob, Noise, Row, Slot
 
 class Pick(NamedTuple):
     token: int  # or minus a `Fault`
-    # The largest probability. It must not depend on the token drawn: dropping drafts by it would bias the standard rule.
+    # The largest probability. It must not depend on the token drawn, or dropping drafts would bias the standard rule.
     confidence: float = 0.0
 
 

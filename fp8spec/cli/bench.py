@@ -1,0 +1,51 @@
+"""`fp8spec bench`: time the kernels and whole steps on dummy weights, and write the figures as JSON."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fp8spec.cli.doctor import Backend
+from fp8spec.errors import Fp8SpecError
+from fp8spec.plan import MAX_DRAFTS
+
+
+def bench(
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SHAPE",
+            help="A named shape, or a checkpoint whose config gives one. Default: llama-3.1-8b; smollm2-135m on a CPU.",
+        ),
+    ] = None,
+    draft: Annotated[str | None, typer.Option(metavar="SHAPE", help="Also time drafting with this model.")] = None,
+    batch: Annotated[
+        list[int] | None, typer.Option(min=1, max=1024, help="May be repeated. Default: 1, 16, 64; 1, 4 on a CPU.")
+    ] = None,
+    spec_tokens: Annotated[
+        list[int] | None, typer.Option(min=0, max=MAX_DRAFTS, help="A draft length; may be repeated. Default: 2, 4, 8.")
+    ] = None,
+    context: Annotated[int | None, typer.Option(min=2, help="Tokens in each row. Default: 2048; 256 on a CPU.")] = None,
+    backend: Annotated[Backend, typer.Option(help="As in `serve`.")] = Backend.auto,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("fp8spec-bench.json"),
+) -> None:
+    """Time each kernel beside torch and the memory's bandwidth, then whole steps. Nothing is downloaded."""
+    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
+        raise Fp8SpecError(f"cannot write to {output}")  # now, not after minutes of timing
+    from fp8spec.kernels.select import select_kernels
+    from fp8spec.microbench.report import run
+    from fp8spec.models.spec import NAMED
+
+    for name in filter(None, (model, draft)):
+        if name not in NAMED and not Path(name).is_dir():
+            raise Fp8SpecError(f"{name!r} is neither a folder nor one of the named shapes: {', '.join(NAMED)}")
+    kernels = select_kernels(backend.value)
+    gpu = kernels.device.type == "cuda"
+    shape, batches, length = ("llama-3.1-8b", [1, 16, 64], 2048) if gpu else ("smollm2-135m", [1, 4], 256)
+    figures = run(
+        kernels, model or shape, draft, sorted(set(batch or batches)), spec_tokens or [2, 4, 8], context or length
+    )
+    output.write_text(json.dumps(figures, indent=1) + "\n")
+    print(f"Wrote {output}")

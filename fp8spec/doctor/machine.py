@@ -1,0 +1,110 @@
+"""Whether this machine can run the GPU kernels, and if not, what to do about it."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fp8spec.errors import Fp8SpecError
+from fp8spec.kernels import cpu
+from fp8spec.kernels.select import gpu_target
+
+AMD_DRIVER = Path("/dev/kfd")
+NVIDIA_DRIVER = Path("/dev/nvidiactl")
+TRITON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
+_VISIBILITY = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    detail: str
+    remedy: str | None = None  # present exactly when the check failed
+
+
+def examine(backend: str) -> Iterator[Finding]:
+    """What a back end needs, in the order in which it needs it."""
+    build = f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda and f"CUDA {torch.version.cuda}"
+    yield Finding("torch", f"{torch.__version__}, built for {build or 'the CPU only'}")
+    if backend in ("auto", "triton") and torch.cuda.is_available():
+        yield _architecture()
+        yield from examine_compiler()
+        yield _c_compiler()
+    elif backend in ("auto", "triton") and (missing := _missing_gpu(wanted=backend == "triton")):
+        yield missing
+    elif backend != "reference":
+        isas = cpu.available_isas()
+        yield Finding("CPU kernels", ", ".join(isas) or "missing", None if isas else cpu.NOT_BUILT)
+
+
+def examine_compiler() -> Iterator[Finding]:
+    """What compiling a kernel needs, with or without a GPU."""
+    remedy = f"use Triton {TRITON_RELEASES[0]} to {TRITON_RELEASES[-1]}: a GPU build of torch 2.11 or later brings one"
+    try:
+        import triton
+    except ImportError as error:
+        yield Finding("Triton", str(error), f"{remedy}; with no GPU, run `pip install triton`")
+        return
+    release = ".".join(triton.__version__.split(".")[:2])
+    yield Finding("Triton", triton.__version__, None if release in TRITON_RELEASES else remedy)
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        yield Finding("Triton", "its interpreter is switched on, so nothing is compiled", "unset TRITON_INTERPRET")
+    yield _cache(Path(triton.knobs.cache.dir))
+
+
+def _architecture() -> Finding:
+    try:
+        return Finding("GPU", f"{torch.cuda.get_device_name()} ({gpu_target()})")
+    except Fp8SpecError as error:
+        remedy = f"if the host has an MI300, MI350 or H100 as well, choose it with {_VISIBILITY[0 if torch.version.hip else 2]}"
+        return Finding("GPU", str(error), remedy)
+
+
+def _missing_gpu(wanted: bool) -> Finding | None:
+    """Why torch sees no GPU, or None if none was to be expected."""
+    if AMD_DRIVER.exists() and not torch.version.hip:
+        return Finding(
+            "GPU",
+            "this host has an AMD GPU, but torch is not a ROCm build",
+            "run `pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/rocmX.Y` with the "
+            "X.Y that pytorch.org lists, or start from the rocm/pytorch image",
+        )
+    if AMD_DRIVER.exists() and not os.access(AMD_DRIVER, os.R_OK | os.W_OK):
+        remedy = "run `sudo usermod -aG render,video $USER` and log in again; for a container, add `--group-add video`"
+        return Finding("GPU", f"this user may not open {AMD_DRIVER}", remedy)
+    if NVIDIA_DRIVER.exists() and not torch.version.cuda:
+        return Finding(
+            "GPU", "this host has an NVIDIA GPU, but torch is not a CUDA build", "install one from pytorch.org"
+        )
+    if AMD_DRIVER.exists() or NVIDIA_DRIVER.exists():
+        if hidden := [name for name in _VISIBILITY if name in os.environ]:
+            return Finding("GPU", "torch sees none", f"unset or correct {' and '.join(hidden)}")
+        remedy = "check that `amd-smi` or `nvidia-smi` lists the GPU, and that the driver is as new as torch's build"
+        return Finding("GPU", "the driver is loaded, but torch sees no GPU", remedy)
+    if torch.version.hip:
+        remedy = "load the amdgpu driver; start a container with `--device /dev/kfd --device /dev/dri`"
+        return Finding("GPU", f"torch is a ROCm build, but there is no {AMD_DRIVER}", remedy)
+    remedy = "use `--backend cpu`, or `--target gfx942` to compile the GPU kernels without running them"
+    return Finding("GPU", "this host has none", remedy) if wanted else None
+
+
+def _cache(folder: Path) -> Finding:
+    """Only a real write tells: permission bits say nothing of a read-only mount or a full disk."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"\0")
+    except OSError as error:
+        remedy = "set TRITON_CACHE_DIR to a folder that is writable, and that outlives the container"
+        return Finding("kernel cache", f"cannot write to {folder}: {error.strerror}", remedy)
+    return Finding("kernel cache", str(folder))
+
+
+def _c_compiler() -> Finding:
+    """Triton builds its launcher on first use, which fails in slim images."""
+    found = next(filter(None, map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])), None)
+    return Finding("C compiler", found or "missing", None if found else "install gcc and Python's headers, or set CC")

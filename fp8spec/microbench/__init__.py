@@ -1,0 +1,1 @@
+"""Timing kernels and steps on dummy weights, for `fp8spec bench`."""

@@ -1,0 +1,97 @@
+"""A loaded model in the middle of decoding, and a stopwatch for it."""
+
+import statistics
+from collections.abc import Callable
+
+import torch
+
+from fp8spec.config import EngineConfig, SpeculativeConfig
+from fp8spec.kernels.protocol import Kernels
+from fp8spec.memory import Device
+from fp8spec.microbench.bandwidth import sweeper, time_once
+from fp8spec.plan import MAX_DRAFTS, Knob, Policy, Row, Shape, Slot
+from fp8spec.runner import Runner
+from fp8spec.setup import resolve
+
+_REPEATS, _ENOUGH_SECONDS = 9, 1.0
+
+
+class Rig:
+    """Models are loaded as `serve` would load them, with dummy weights. No prompt is run: the caches are just filled."""
+
+    def __init__(self, kernels: Kernels, model: str, draft: str | None, rows: int, context: int) -> None:
+        self.kernels, self.context = kernels, context
+        page_size, length = 64 if kernels.device.type == "cuda" else 16, context + MAX_DRAFTS + 2
+        pages = rows * -(-length // page_size)
+        config = EngineConfig(
+            model,
+            load_format="dummy",
+            quantization="fp8",
+            max_model_len=length,
+            max_num_seqs=rows,
+            max_num_batched_tokens=rows * (MAX_DRAFTS + 1),
+            block_size=page_size,
+            num_gpu_blocks_override=pages,
+            speculative=SpeculativeConfig(model=draft, num_speculative_tokens=MAX_DRAFTS, quantization="fp8"),
+        )
+        self.setup = resolve(config, Device.measure(kernels.device))
+        self.step = Runner(self.setup, kernels).step
+        self._sweep = sweeper(kernels)
+        state = self.step.state
+        state.pages.copy_(torch.arange(pages).view(rows, -1))
+        state.tokens.random_(self.setup.target.vocab)
+        state.knobs[:, Knob.TEMPERATURE] = 1
+        state.policy[Policy.ACCEPTANCE] = 1  # with thresholds of 0, every draft is kept
+        for loaded in (self.step.target, *([self.step.drafter.model] if draft else [])):  # type: ignore[union-attr]
+            for layer in loaded.layers:
+                layer.attention.cache.view(torch.uint8).fill_(0x28)  # a small number in every type
+        self._slots, self._rows = state.slots.clone(), state.rows.clone()
+
+    def decode(self, rows: int, drafted: int = 0, room: int = 0) -> Shape:
+        """Pose rows that feed one token, with drafts to verify or room to make them."""
+        self._pose(rows, self.context, 1, drafted, room)
+        return Shape(rows, rows * (1 + drafted), rows * (1 + drafted), 1 + drafted)
+
+    def prompt(self) -> Shape:
+        """Pose one row that feeds a whole context."""
+        self._pose(1, 0, self.context, 0, 0)
+        return Shape(1, self.context, 1, self.context)
+
+    def time(self, work: Callable[[], object]) -> float:
+        """Median seconds of a recorded call, each from the posed state and with cold caches."""
+        self._restore()
+        work()
+        replay = self.kernels.capture(work)  # type: ignore[arg-type]
+        return self._median(replay)
+
+    def time_torch(self, work: Callable[[], object]) -> float:
+        """Only a GPU's graphs can record torch's own operations."""
+        if self.kernels.device.type == "cuda":
+            return self.time(work)
+        work()
+        return self._median(work)
+
+    def _pose(self, rows: int, cached: int, feed: int, drafted: int, room: int) -> None:
+        slot = {Slot.LENGTH: cached + feed, Slot.PROMPT: cached + feed, Slot.LIMIT: self.setup.limits.max_len}
+        for column, value in (slot | {Slot.CACHED: cached, Slot.DRAFT_CACHED: cached}).items():
+            self._slots[:, column] = value
+        self._rows.zero_()
+        self._rows[:rows, Row.SLOT] = torch.arange(rows)
+        row = {Row.FEED: feed, Row.SAMPLES: 1, Row.DRAFT_FEED: feed, Row.ROOM: room}
+        for field, value in (row | {Row.TRIED: drafted, Row.DRAFTED: drafted}).items():
+            self._rows[:rows, field] = value
+        self._restore()
+
+    def _restore(self) -> None:
+        self.step.state.slots.copy_(self._slots)
+        self.step.state.rows.copy_(self._rows)
+
+    def _median(self, work: Callable[[], object]) -> float:
+        def prepare() -> None:
+            self._restore()
+            self._sweep()
+
+        times: list[float] = []
+        while len(times) < _REPEATS and sum(times) < _ENOUGH_SECONDS:
+            times.append(time_once(self.kernels, work, prepare))
+        return statistics.median(times)
