@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import llguidance
@@ -14,6 +15,7 @@ from fp8spec.errors import RequestError
 from fp8spec.server.options import MAX_GRAMMAR_BYTES
 from fp8spec.server.parsers import END_THINK, THINK, Thinking
 from fp8spec.server.schema import Function, Generation, ResponseFormat, StructuralTag, StructuredOutputs
+from fp8spec.server.threads import deep_stacks
 
 if TYPE_CHECKING:
     from fp8spec.text import Tokenizer
@@ -58,6 +60,9 @@ class Compiler:
         self._hf, self._vocab_size, self._end_tokens = tokenizer.hf, vocab_size, end_tokens
         self._lock = threading.Lock()
         self._built: LLTokenizer | None = None
+        self._thread = ThreadPoolExecutor(1, "grammar")
+        with deep_stacks():
+            self._thread.submit(int)  # starts it
 
     @property
     def _vocabulary(self) -> LLTokenizer:
@@ -79,11 +84,15 @@ class Compiler:
             grammar = [{"lark_grammar": lark}, grammar[0] | {"name": "answer"}, *grammar[1:]]
         text = json.dumps({"grammars": grammar})
         _check_size(text, param)
-        matcher = LLMatcher(self._vocabulary, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher.compute_bitmask()  # some faults show only here
+        matcher = self._thread.submit(self._start, text).result()
         if matcher.is_error():
             raise RequestError(f"{param} is not a usable grammar: {matcher.get_error()}", param)
         return GrammarConstraint(matcher, self._end_tokens)
+
+    def _start(self, text: str) -> LLMatcher:
+        matcher = LLMatcher(self._vocabulary, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()  # some faults show only here
+        return matcher
 
     def for_output(self, body: Generation) -> tuple[Grammar, str] | None:
         """The grammar that a request asks for, and the field that asks."""

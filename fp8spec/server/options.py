@@ -13,6 +13,7 @@ MAX_STOP_CHARS = 1024
 MAX_BAD_WORDS = 1024
 MAX_TOOLS = 512
 MAX_GRAMMAR_BYTES = 2**20
+MAX_RULES_CHARS = 2**16  # of a regex, or of GBNF or Lark, whose compile time grows faster than its length
 MAX_UNREAD_UPDATES = 100_000  # of one stream, whose reader has fallen behind
 
 

@@ -104,8 +104,8 @@ class ToolParser:
             return content, calls
         end = _before(self._form.marker, self._text, self._done)
         if not self._done:
-            start = self._text[:end].lstrip()
-            if not start or (self._form.bare and start.startswith("{")):
+            head = self._text[:end].lstrip()
+            if not head or (self._form.bare and head.startswith("{")):
                 return "", []
         return self._content(end, droppable=False), []
 

@@ -175,7 +175,9 @@ class Preparer:
                 f"max_tokens is over the maximum context length, {self.engine.max_model_len}", "max_tokens"
             )
         given = {name: getattr(body, name) for name in SAMPLING_FIELDS} | chosen
-        values = {"max_tokens": None} | self._defaults | {k: v for k, v in given.items() if v is not None}
+        values: dict[str, Any] = (
+            {"max_tokens": None} | self._defaults | {k: v for k, v in given.items() if v is not None}
+        )
         if (cap := self._presets.sampling.get("max_tokens")) is not None:  # from the flags, it is more than a default
             values["max_tokens"] = min(values["max_tokens"], cap)
         return SamplingParams(**values)
@@ -235,7 +237,7 @@ def text_of(message: Message) -> str:
 
 def _plain(message: Message, knows_developer: bool) -> dict[str, Any]:
     """A message as templates expect it: its content one string, and the arguments of its calls objects."""
-    plain = message.model_dump(exclude_none=True) | {"content": text_of(message)}
+    plain: dict[str, Any] = message.model_dump(exclude_none=True) | {"content": text_of(message)}
     if message.role == "developer" and not knows_developer:
         plain["role"] = "system"
     if reasoning := message.reasoning or message.reasoning_content:

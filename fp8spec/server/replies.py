@@ -217,7 +217,7 @@ class ChatReply(Reply):
         if body.stream:
             choice["delta"] = given or {"content": ""}
         else:
-            empty = {
+            empty: Json = {
                 "content": None if calls or reasoning else "",
                 "reasoning": None,
                 "tool_calls": [],

@@ -47,7 +47,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     def serve_until_stopped(self) -> None:
-        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # listening checks the port again
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for the next run's sake
         self.run([self.socket])
         self.worker.stop()
 
@@ -86,11 +86,13 @@ def _bind(options: ServerOptions) -> socket.socket:
             0
         ]
         listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
+        try:
+            listener.bind(address)  # without SO_REUSEADDR, or a second server could bind it too
+        except OSError:  # perhaps only the closed connections of the last run are in the way
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
     except OSError as error:
         raise Fp8SpecError(f"cannot listen on {options.host} port {options.port}: {error.strerror}") from error
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # else a second server could bind it too
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it: the kernel drops a peer that takes no data
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(options.send_timeout * 1000))
     return listener

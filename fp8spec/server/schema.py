@@ -63,13 +63,13 @@ class ResponseFormat(StructuralTag):
 
 
 class StructuredOutputs(BaseModel):
-    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool | None = None
-    regex: str | None = None
+    regex: str | None = Field(default=None, max_length=options.MAX_RULES_CHARS)
     choice: Annotated[Many[str], Field(min_length=1)] | None = None
-    grammar: str | None = None
+    grammar: str | None = Field(default=None, max_length=options.MAX_RULES_CHARS)
     structural_tag: str | None = None
-    whitespace_pattern: str | None = None
+    whitespace_pattern: Phrase | None = None
     disable_any_whitespace: bool = False
     disable_additional_properties: Literal[False] = False
 
@@ -77,10 +77,10 @@ class StructuredOutputs(BaseModel):
 class Generation(Body):
     """What both generating routes take. Sampling options left out get the server's defaults."""
 
-    n: int = Field(1, ge=1, le=options.MAX_CHOICES)
-    temperature: float | None = Field(None, ge=0, le=2)
+    n: int = Field(default=1, ge=1, le=options.MAX_CHOICES)
+    temperature: float | None = Field(default=None, ge=0, le=2)
     top_p: float | None = None
-    top_k: int | None = Field(None, lt=2**31)
+    top_k: int | None = Field(default=None, lt=2**31)
     min_p: float | None = None
     seed: int | None = None
     presence_penalty: float | None = None
@@ -89,7 +89,7 @@ class Generation(Body):
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: Many[int] | None = None
     bad_words: Annotated[Many[Phrase], Field(max_length=options.MAX_BAD_WORDS)] | None = None
-    max_tokens: int | None = Field(None, ge=0)
+    max_tokens: int | None = Field(default=None, ge=0)
     min_tokens: int = 0
     stop: Phrase | Annotated[Many[Phrase], Field(max_length=options.MAX_STOPS)] | None = None
     stop_token_ids: Many[int] | None = None
@@ -100,16 +100,16 @@ class Generation(Body):
 
     stream: bool = False
     stream_options: StreamOptions | None = None
-    stream_interval: int | None = Field(None, ge=1)
+    stream_interval: int | None = Field(default=None, ge=1)
     echo: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
     truncation_side: Literal["left", "right"] = "left"
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
-    request_id: str | None = Field(None, max_length=256)
-    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+    request_id: str | None = Field(default=None, max_length=256)
+    cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
 
 
 class CompletionRequest(Generation):
@@ -173,9 +173,9 @@ class Conversation(Body):
 
 
 class ChatRequest(Generation, Conversation):
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0)
+    top_logprobs: int = Field(default=0, ge=0)
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
     parallel_tool_calls: bool = True
     include_reasoning: bool = True

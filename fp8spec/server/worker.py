@@ -18,6 +18,7 @@ from fp8spec.request import Request, Stats, Update
 from fp8spec.server.errors import ApiError
 from fp8spec.server.metrics import Metrics, Progress
 from fp8spec.server.options import MAX_UNREAD_UPDATES, ServerOptions
+from fp8spec.server.threads import deep_stacks
 
 if TYPE_CHECKING:
     from fp8spec.engine import Engine
@@ -65,7 +66,8 @@ class Worker:
         self._rest: asyncio.TimerHandle | None = None
         loaded: Future[Engine] = Future()
         self._thread = threading.Thread(target=self._run, args=(load, loaded), name="engine", daemon=True)
-        self._thread.start()
+        with deep_stacks():
+            self._thread.start()
         self.engine = loaded.result()
         self.metrics = Metrics(options.served_model_name[0], self.engine)
 

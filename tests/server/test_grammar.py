@@ -138,6 +138,7 @@ def test_ignore_eos_past_the_end_of_a_grammar(real):
         {"regex": "a", "choice": ["a"]},
         {"grammar": "root ::= missing"},
         {"grammar": "root ::= " + "(" * 5000},
+        {"grammar": 'root ::= "a"' + " " * 2**16},
         {"json": "[]"},
         {"json": {"type": "colour"}},
         {"json": {"type": "string", "minLength": 2, "maxLength": 1}},
@@ -154,6 +155,12 @@ def test_ignore_eos_past_the_end_of_a_grammar(real):
 )
 def test_a_bad_grammar(real, wanted):
     assert real.refusal("/v1/completions", prompt="a", structured_outputs=wanted)["param"] == "structured_outputs"
+
+
+def test_a_long_chain_of_rules_does_not_overflow_the_stack(real):
+    rules = "".join(f'r{i}: "a" r{i + 1}\n' for i in range(3000))
+    wanted = {"grammar": f'start: r0\n{rules}r3000: "b"'}
+    assert real.complete(structured_outputs=wanted, max_tokens=3)["choices"][0]["text"] == "aaa"
 
 
 def test_parse_and_forced_tools_through_the_sdk(real):
