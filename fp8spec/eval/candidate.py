@@ -1,0 +1,92 @@
+"""The side under test: jobs run on the engine that serves."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8spec.config import EngineConfig, SpeculativeConfig
+from fp8spec.engine import Engine
+from fp8spec.errors import Fp8SpecError
+from fp8spec.eval.jobs import Generate, Job, Score
+from fp8spec.request import Request, SamplingParams, Update
+
+_SCORING = SamplingParams(max_tokens=0, prompt_logprobs=0, temperature=0, detokenize=False)
+_SPECULATIVE = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
+
+
+class Faulted(Fp8SpecError):
+    """The engine ended a request with an error, such as NaN in its logits."""
+
+
+def engine_config(model: str, options: Mapping[str, Any]) -> EngineConfig:
+    """`options` are the keywords of `fp8spec.LLM`."""
+    known = [f.name for f in fields(EngineConfig) if f.name not in ("model", "speculative")]
+    if unknown := sorted(options.keys() - {*known, *_SPECULATIVE}):
+        raise Fp8SpecError(f"unknown engine option {unknown[0]!r}; use {', '.join([*known, *_SPECULATIVE])}")
+    speculative = SpeculativeConfig.merge(*map(options.get, _SPECULATIVE))
+    return EngineConfig(model, speculative=speculative, **{name: options[name] for name in known if name in options})
+
+
+class Candidate:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Any]]:
+        """Each job with its result, as it finishes."""
+        contexts: dict[tuple[int, ...], list[Score]] = {}
+        for job in jobs:
+            if isinstance(job, Score):
+                contexts.setdefault(job.ids[: job.start], []).append(job)
+        groups, size = list(contexts.values()), self.engine.setup.limits.sequences
+        for at in range(0, len(groups), size):  # a question's first choice fills the prefix cache for the others
+            yield from self._score([group[0] for group in groups[at : at + size]])
+            yield from self._score([job for group in groups[at : at + size] for job in group[1:]])
+        yield from self._generate([job for job in jobs if isinstance(job, Generate)])
+
+    def logits(self, ids: Sequence[int], start: int = 1) -> Iterator[Tensor]:
+        """The logits that predict `ids[start:]`, a few lines at a time, computed through the KV cache."""
+        for _, update in self._drive([Request("0", list(ids), _SCORING, score_from=start, keep_logits=True)]):
+            if update.prompt_logits is not None:
+                yield torch.from_numpy(update.prompt_logits)
+
+    def tokens(self, prompts: Sequence[tuple[Sequence[int], SamplingParams]]) -> list[list[int]]:
+        outputs: list[list[int]] = [[] for _ in prompts]
+        for i, update in self._drive([Request(str(i), list(ids), params) for i, (ids, params) in enumerate(prompts)]):
+            outputs[i] += update.tokens
+        return outputs
+
+    def _score(self, jobs: list[Score]) -> Iterator[tuple[Job, Any]]:
+        totals, greedy = [0.0] * len(jobs), [True] * len(jobs)
+        requests = [Request(str(i), list(job.ids), _SCORING, score_from=job.start) for i, job in enumerate(jobs)]
+        for i, update in self._drive(requests):
+            totals[i] += sum(entry.logprob for entry in update.prompt_logprobs)
+            greedy[i] &= all(entry.rank == 1 for entry in update.prompt_logprobs)
+            if update.finish_reason:
+                yield jobs[i], [totals[i], greedy[i]]
+
+    def _generate(self, jobs: list[Generate]) -> Iterator[tuple[Job, Any]]:
+        def params(job: Generate) -> SamplingParams:
+            stops = {"stop": list(job.until), "stop_token_ids": list(job.stop_ids), **dict(job.sampling)}
+            return SamplingParams(max_tokens=job.max_tokens, seed=job.seed, **stops)
+
+        texts = [""] * len(jobs)
+        for i, update in self._drive([Request(str(i), list(job.ids), params(job)) for i, job in enumerate(jobs)]):
+            texts[i] += update.text
+            if update.finish_reason:
+                yield jobs[i], texts[i]
+
+    def _drive(self, requests: list[Request]) -> Iterator[tuple[int, Update]]:
+        try:
+            for request in requests:
+                self.engine.add(request)
+            while self.engine.busy:
+                for update in self.engine.step():
+                    if update.error:
+                        raise Faulted(update.error)
+                    yield int(update.id), update
+        finally:
+            for request in requests:
+                self.engine.abort(request.id)

@@ -1,0 +1,153 @@
+"""Where a failed model loses its accuracy. The checkpoint is replayed in transformers, one part at a time."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8spec.eval import divergence
+from fp8spec.eval.baseline import Baseline
+from fp8spec.eval.rounding import ChangedCache, changed_logits, linears, rounded
+from fp8spec.models.checkpoint import Checkpoint
+from fp8spec.models.loading import Source
+from fp8spec.models.spec import MATRICES, ModelSpec
+
+TOKENS = 384  # of the longest passage. There are six passes and one backward.
+_UNEXPLAINED = 1.5  # the engine's KL over the replay's; two correct roundings of one text differ by less
+_RANKED, _EXCLUDED = 8, 4
+_ADVICE = {
+    "weights": "The stored weights carry the most loss. If one matrix stands far above the rest, its bytes or scale "
+    "may be damaged: quantize again. Otherwise keep the worst in BF16.",
+    "activations": "Rounding the activations carries the most loss. Use --scheme ptpc if the scales are static, "
+    "or keep the worst matrices in BF16.",
+    "KV cache": "The FP8 KV cache carries the most loss. Calibrate on text like yours, raise kv_headroom in the "
+    "recipe, or serve with --kv-cache-dtype bfloat16.",
+    "engine": "The checkpoint's numbers do not explain the loss: in transformers they do better than on the engine. "
+    "Look at the suite's engine options, and run `fp8spec doctor`.",
+}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: str  # weights, activations, KV cache, engine, config or speculation
+    advice: str
+    kl: dict[str, float] = field(default_factory=dict)
+    layers: list[dict[str, Any]] = field(default_factory=list)  # worst first
+    recipe: list[str] = field(default_factory=list)
+
+
+SPECULATION = Diagnosis(
+    "speculation",
+    "Only checks of drafting and sampling failed, so FP8 rounding is not the cause. If acceptance alone is low, "
+    "choose another draft; otherwise run `fp8spec doctor`.",
+)
+
+
+class _Stored:
+    """The candidate's numbers, read without the engine's loader."""
+
+    def __init__(self, source: Source) -> None:
+        assert source.folder is not None
+        self.source, self.checkpoint = source, Checkpoint(source.folder)
+        self.scale = cache(lambda name: float(self.checkpoint.read(name)))
+
+    def weight(self, name: str, like: Tensor) -> Tensor:
+        values = self.checkpoint.read(name).to(like.device).float()
+        if f"{name}_scale" in self.checkpoint.files:
+            values = values * self.checkpoint.read(f"{name}_scale").to(like.device).float().reshape(-1, 1)
+        elif self.source.round_weights and name.endswith("_proj.weight"):
+            values = rounded(values)
+        return values.to(like.dtype)
+
+    def activations(self, module: str, x: Tensor) -> Tensor:
+        if not self.source.is_fp8(module):
+            return x
+        return rounded(x, self.scale(f"{module}.input_scale") if self.source.spec.quantization.static else None)
+
+    def cached(self, module: str, x: Tensor) -> Tensor:
+        if self.source.kv_dtype != "fp8":
+            return x
+        return rounded(x, self.scale(f"{module}.output_scale") if self.source.spec.quantization.kv_scales else 1.0)
+
+
+def diagnose(baseline: Baseline, source: Source, ids: Sequence[int], engine_kl: float | None) -> Diagnosis:
+    """`engine_kl` is the candidate's on `ids`, if it was measured. This spoils the baseline's weights."""
+    theirs, ours = ModelSpec.read(baseline.folder), source.spec
+    compared = [f.name for f in fields(ModelSpec) if f.name not in ("quantization", "max_len", "tied")]
+    if differing := [name for name in compared if getattr(theirs, name) != getattr(ours, name)]:
+        names = ", ".join({"frequencies": "RoPE frequencies"}.get(name, name) for name in differing)
+        return Diagnosis("config", f"The two config.json files describe different models: they differ in {names}.")
+
+    stored, reference = _Stored(source), divergence.summarize(ids, baseline.logits(ids))
+
+    def kl(chunks: Iterable[Tensor]) -> float:
+        return float(divergence.compare(ids, reference, chunks)["kl"].nan_to_num(torch.inf).mean())
+
+    damage = _damage(baseline, stored, ids)
+    parts = {
+        "activations": kl(changed_logits(baseline, ids, activations=stored.activations)),
+        "KV cache": kl(changed_logits(baseline, ids, cache=stored.cached)),
+    }
+    for name, parameter in baseline.model.named_parameters():
+        if name in stored.checkpoint.files:
+            parameter.data = stored.weight(name, parameter)
+    parts = {"weights": kl(baseline.logits(ids))} | parts
+    together = kl(changed_logits(baseline, ids, stored.activations, stored.cached))
+    totals = parts | {"together": together} | ({} if engine_kl is None else {"engine": engine_kl})
+    unexplained = engine_kl is not None and engine_kl > _UNEXPLAINED * together
+    cause = "engine" if unexplained else max(parts, key=parts.__getitem__)
+
+    whole = sum(damage.values()) or 1.0
+    layers = [
+        {"layer": layer, "part": part, "share": value / whole} for (layer, part), value in damage.most_common(_RANKED)
+    ]
+    matrices = [key for key, value in damage.most_common() if key[1] in MATRICES and value][:_EXCLUDED]
+    kept = [*ours.quantization.exclude, *(f"model.layers.{i}.{m}" for i, part in matrices for m in MATRICES[part])]
+    recipe = ["version: 1", "exclude:", *(f"  - '{name}'" for name in dict.fromkeys(kept) if name != "lm_head")]
+    return Diagnosis(cause, _ADVICE[cause], totals, layers, recipe if matrices and not unexplained else [])
+
+
+def _damage(baseline: Baseline, stored: _Stored, ids: Sequence[int]) -> Counter[tuple[int, str]]:
+    """Each matrix's and each cache's part in the KL, to second order, from one backward pass.
+
+    An error e in a tensor adds about (g . e)^2 / 2, where g is the gradient of the logprob of tokens drawn from the
+    model itself. Trying the layers one by one would take a pass for each.
+    """
+    damage: Any = Counter()
+    part_of = {module: part for part, modules in MATRICES.items() for module in modules}
+
+    def watch(name: str, part: str | None, clean: Tensor, changed: Tensor) -> None:
+        _, _, layer, module = name.split(".", 3)
+        error = (changed - clean).detach().float()
+
+        def add(gradient: Tensor) -> None:
+            effect = (gradient * error).sum(-1).square().sum().nan_to_num(1e30)
+            damage[int(layer), part or part_of[module]] += float(effect) / 2
+
+        clean.register_hook(add)
+
+    def on_linear(name: str) -> Callable[..., None]:
+        def hook(module: nn.Linear, inputs: tuple[Tensor], output: Tensor) -> None:
+            x, weight = stored.activations(name, inputs[0].detach()), stored.weight(f"{name}.weight", module.weight)
+            watch(name, None, output, nn.functional.linear(x, weight, module.bias))
+
+        return hook
+
+    def on_cache(name: str, x: Tensor) -> Tensor:
+        watch(name, "KV cache", x, stored.cached(name, x.detach()))
+        return x
+
+    hooks = [module.register_forward_hook(on_linear(name)) for name, module in linears(baseline).items()]
+    hooks.append(baseline.model.get_input_embeddings().register_forward_hook(lambda _, __, x: x.requires_grad_()))
+    try:
+        logits = torch.cat(list(baseline.logits(ids, past_key_values=ChangedCache(on_cache))))
+        drawn = torch.multinomial(logits.detach().softmax(1).cpu(), 1, generator=torch.Generator().manual_seed(0))
+        logits.log_softmax(1).gather(1, drawn.to(logits.device)).sum().backward()
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return damage

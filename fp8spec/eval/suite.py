@@ -1,0 +1,162 @@
+"""Suites: what to measure, and how much loss is tolerated. A suite names only what differs from quick.yaml."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from fp8spec.errors import Fp8SpecError
+
+VERSION = 1
+BUILT_IN = {name: Path(__file__).with_name(f"{name}.yaml") for name in ("quick", "full")}
+
+
+def _switch(value: Any) -> Any:
+    if value is None:  # a heading with nothing under it must not turn a check off
+        raise ValueError("it is empty; to turn it off, write false")
+    return None if value is False else value
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+_Switch = BeforeValidator(_switch)
+_Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
+_Limit = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
+
+
+class Tolerance(_Section):
+    min: _Limit | None = None
+    max: _Limit | None = None
+    reason: str = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.min is None and self.max is None) or self.bounds[0] > self.bounds[1]:
+            raise ValueError("give min, max, or both with min below max")
+        return self
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return -math.inf if self.min is None else self.min, math.inf if self.max is None else self.max
+
+
+_Gate = Annotated[Tolerance | None, _Switch]
+
+
+class Tolerances(_Section):
+    kl_ratio: _Gate
+    kl: _Gate
+    top1: _Gate
+    perplexity: _Gate
+    changed_outputs: _Gate
+    sampling: _Gate
+    acceptance: _Gate
+    task_recovery: _Gate
+    mean_recovery: _Gate
+    task_perplexity: _Gate
+
+
+class Text(_Section):
+    source: str | None  # None is the text that ships with fp8spec
+    long_from: _Count
+
+
+class Speculation(_Section):
+    drafts: _Count
+    tokens: _Count
+
+
+class Task(_Section):
+    name: str = Field(min_length=1)  # a task, group or tag of lm-eval's, or the path of a task's YAML file
+    metric: str | None = None
+    filter: str | None = None
+    shots: Annotated[int, BeforeValidator(_number), Field(ge=0)] | None = None
+    limit: _Count | None = None
+    max_tokens: _Count | None = None
+    tolerance: Tolerance | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+
+class Suite(_Section):
+    version: Literal[1]
+    confidence: float = Field(ge=0.5, lt=1)
+    max_length: Annotated[_Count, Field(ge=64)]
+    chat: bool
+    engine: dict[str, Any]
+    text: Annotated[Text | None, _Switch]
+    speculation: Annotated[Speculation | None, _Switch]
+    tasks: list[Task]
+    tolerances: Tolerances
+
+
+def read_suite(name: str) -> Suite:
+    """`name` is quick, full or a file."""
+    path = BUILT_IN.get(name) or Path(name).expanduser()
+    try:
+        suite = Suite.model_validate(_options(path))
+    except ValidationError as error:
+        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")  # a typo explains the rest
+        problem = {"extra_forbidden": "unknown key", "model_type": "it must be a mapping"}.get(first["type"])
+        problem = problem or first["msg"].removeprefix("Value error, ")
+        raise Fp8SpecError(f"suite {name}: {'.'.join(map(str, first['loc']))}: {problem}") from error
+    except Fp8SpecError as error:
+        raise Fp8SpecError(f"suite {name}: {error}") from error
+
+    def beside(file: str) -> str:
+        return str(path.parent / Path(file).expanduser())
+
+    tasks = [t.model_copy(update={"name": beside(t.name)}) if t.name.endswith(".yaml") else t for t in suite.tasks]
+    text = suite.text
+    if text and text.source:
+        text = text.model_copy(update={"source": beside(text.source)})
+    return suite.model_copy(update={"tasks": tasks, "text": text})
+
+
+def _options(path: Path) -> dict[str, Any]:
+    given = _parse(path)
+    if path == BUILT_IN["quick"]:
+        return given
+    if (parent := str(given.pop("extends", "quick"))) not in BUILT_IN:
+        raise Fp8SpecError(f"extends is {parent!r}; it must be quick or full")
+    options = _options(BUILT_IN[parent])
+    # Only one level is merged, so a changed tolerance cannot inherit the old one's reason.
+    merged = {k: options[k] | v for k, v in given.items() if isinstance(v, dict) and isinstance(options.get(k), dict)}
+    return options | given | merged
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys, which would drop a gate without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise Fp8SpecError(f"{twice[0]} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise Fp8SpecError(f"cannot read it ({error.strerror}); give quick, full or a YAML file") from error
+    except yaml.YAMLError as error:
+        raise Fp8SpecError(f"not valid YAML: {error}") from error
+    if not isinstance(content, dict) or "version" not in content:
+        raise Fp8SpecError(f"it must be a YAML mapping with the line 'version: {VERSION}'")
+    if str(content["version"]) != str(VERSION):
+        raise Fp8SpecError(f"version is {content['version']!r}; this fp8spec reads version {VERSION}")
+    return content | {"version": VERSION}
