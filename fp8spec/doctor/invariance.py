@@ -34,7 +34,7 @@ def check_wide_bounds(kernels: Kernels, design: Design, length: int, spare: int)
 
 
 def check_far_pages(kernels: Kernels) -> None:
-    """Pages more than 2**31 values into the pool, where a 32-bit offset wraps. It allocates 4 GiB and touches little."""
+    """Pages more than 2**31 values into the pool, where a 32-bit offset wraps. It touches little of its 4 GiB."""
     near = Design()
     far = replace(near, first_page=2**31 // (near.kv_heads * near.page_size * near.head_size))
     want, got = (_trace(Scene(kernels, design, [_subject(20, 2)]), 0, [(2, 0)]) for design in (near, far))

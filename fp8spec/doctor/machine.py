@@ -60,8 +60,8 @@ def _architecture() -> Finding:
     try:
         return Finding("GPU", f"{torch.cuda.get_device_name()} ({gpu_target()})")
     except Fp8SpecError as error:
-        remedy = f"if the host has an MI300, MI350 or H100 as well, choose it with {_VISIBILITY[0 if torch.version.hip else 2]}"
-        return Finding("GPU", str(error), remedy)
+        variable = "HIP_VISIBLE_DEVICES" if torch.version.hip else "CUDA_VISIBLE_DEVICES"
+        return Finding("GPU", str(error), f"if the host also has an MI300, MI350 or H100, choose it with {variable}")
 
 
 def _missing_gpu(wanted: bool) -> Finding | None:

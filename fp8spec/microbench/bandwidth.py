@@ -25,7 +25,7 @@ def sweeper(kernels: Kernels) -> Callable[[], object]:
 
 
 def time_once(kernels: Kernels, work: Callable[[], object], before: Callable[[], object]) -> float:
-    """Seconds by the device's own clock. A GPU is still busy with `before` while `work` is queued, so it never idles."""
+    """Seconds by the device's own clock. `before` keeps a GPU busy while `work` is queued, which hides the launch."""
     stream = GpuStream(kernels.device) if kernels.device.type == "cuda" else HostStream()
     before()
     start = stream.mark()

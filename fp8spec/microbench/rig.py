@@ -17,7 +17,7 @@ _REPEATS, _ENOUGH_SECONDS = 9, 1.0
 
 
 class Rig:
-    """Models are loaded as `serve` would load them, with dummy weights. No prompt is run: the caches are just filled."""
+    """Models are loaded as `serve` would load them, with dummy weights. No prompt is run to fill the caches."""
 
     def __init__(self, kernels: Kernels, model: str, draft: str | None, rows: int, context: int) -> None:
         self.kernels, self.context = kernels, context
