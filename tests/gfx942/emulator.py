@@ -12,12 +12,12 @@ import struct
 from collections import Counter
 
 import numpy as np
-
-from fp8spec.kernels.triton.offline import compile_for
 from gfx942 import lanes, matrix, scalar, vector  # noqa: F401  (importing them registers their instructions)
 from gfx942.assembly import Assembly
 from gfx942.memory import Memory
 from gfx942.wave import LANES, WORD, EmulationError, Wave, decode
+
+from fp8spec.kernels.triton.offline import compile_for
 
 _FORMATS = {"i1": "?", "u1": "?", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f"}
 _STEP_LIMIT = 2_000_000  # between two barriers; a loop that runs on garbage should fail, not hang

@@ -3,7 +3,6 @@
 import re
 
 import numpy as np
-
 from gfx942.wave import LANES, EmulationError, instruction
 
 PARTS = ["src0_sel", "src1_sel", "dst_sel", "dst_unused"]

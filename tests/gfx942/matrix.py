@@ -2,7 +2,6 @@
 
 import ml_dtypes
 import numpy as np
-
 from gfx942.lanes import read
 from gfx942.wave import LANES, instruction
 

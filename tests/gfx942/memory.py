@@ -3,7 +3,6 @@
 import ctypes
 
 import numpy as np
-
 from gfx942.lanes import dtype
 from gfx942.wave import WORD, EmulationError, instruction
 

@@ -4,7 +4,6 @@ import functools
 import operator
 
 import numpy as np
-
 from gfx942.lanes import MODIFIERS, PARTS, dtype, read, write
 from gfx942.scalar import LOGIC, ORDER
 from gfx942.wave import EmulationError, instruction, lane_flags

@@ -3,7 +3,6 @@
 import re
 
 import numpy as np
-
 from gfx942.assembly import EXEC
 
 LANES = np.arange(64)
