@@ -65,11 +65,9 @@ def _nvidia(kernel: CompiledKernel) -> Facts:
     text = kernel.asm["ptx"]
     found = re.findall(r"(wgmma|mma)\.(?:mma_async\.)?sync\.aligned\.m\d+n?\d*(k\d+)\S*?\.f32\.(\w+)", text)
     matrix = tuple(sorted({".".join(parts) for parts in found}))  # a wgmma's width follows the tile, so it is left out
-    loads = [
-        int(lanes or 1) * int(bits) // 8
-        for lanes, bits in re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", text)
-    ]
-    loads += [int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared\.global[^;]*\], (\w+)", text)]
+    plain = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", text)
+    copies = re.findall(r"cp\.async\.c[ag]\.shared\.global[^;]*\], (\w+)", text)  # a pipelined loop's operands
+    loads = [int(size, 0) for size in copies] or [int(count or 1) * int(bits) // 8 for count, bits in plain]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()

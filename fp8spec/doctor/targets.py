@@ -15,7 +15,6 @@ from fp8spec.doctor.variants import Launch, launches
 from fp8spec.kernels.triton.offline import compile_for
 from fp8spec.kernels.triton.tiles import TARGETS
 
-MODELS = ("llama-3.1-8b", "llama-3.1-70b", "llama-3.2-1b")  # two targets and their draft
 _MATRIX_KERNELS = ("linear", "head", "attend")
 
 
@@ -49,7 +48,7 @@ class Variant:
 
 def report(target: str) -> bool:
     """Print what each kernel compiles to. False if any breaks a rule."""
-    wanted = [launch for model in MODELS for launch in launches(target, model)]
+    wanted = launches(target)
     errors = Console(stderr=True)
     progress = track(wanted, f"Compiling for {target}", console=errors, transient=True, disable=not errors.is_terminal)
     return show(target, compile_all(target, progress))

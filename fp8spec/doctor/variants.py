@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from fp8spec.kernels.tensors import State
@@ -13,7 +14,7 @@ from fp8spec.models.transformer import Model
 from fp8spec.plan import MAX_DRAFTS, Shape
 
 PAGE_SIZE = 64
-_PAGES = 32768  # a pool far above 4 GiB, which rules out buffer loads as a real one does
+_PAGES = 1 << 17  # a pool above 4 GiB, which rules out buffer loads as a real one does
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,16 @@ class Recorder(list[Launch]):
 
 
 def one_layer(
-    name: str, kernels: TritonKernels, *, fp8: bool, fp8_head: bool, fp8_products: bool = False, pages: int = _PAGES
+    config: dict[str, Any],
+    kernels: TritonKernels,
+    pages: int,
+    *,
+    fp8: bool,
+    fp8_head: bool = False,
+    fp8_products: bool = False,
 ) -> Model:
-    """A named model with dummy weights, cut to one layer. With `fp8`, both its weights and its cache are FP8."""
-    spec = ModelSpec.parse(NAMED[name] | {"num_hidden_layers": 1}, name, Quantization(fp8=fp8, kv_scales=fp8))
+    """A model with dummy weights, cut to one layer. With `fp8`, both its weights and its cache are FP8."""
+    spec = ModelSpec.parse(config | {"num_hidden_layers": 1}, "config", Quantization(fp8=fp8, kv_scales=fp8))
     source = Source(spec, None, spec.vocab, spec.max_len, False, fp8_head, "fp8" if fp8 else "bfloat16")
     return load(source, kernels, pages, PAGE_SIZE, fp8_products)
 
@@ -70,28 +77,28 @@ def shapes() -> Iterator[Shape]:
     yield from (Shape(rows, tokens, rows, tokens) for rows, tokens in ((1, 256), (256, 16384)))
 
 
-def launches(target: str, name: str) -> list[Launch]:
-    """With repeats: only the compiler knows which of them are the same variant."""
+def launches(target: str) -> list[Launch]:
+    """Llama 8B and 70B, and their draft. With repeats: only the compiler knows which launches are the same variant."""
     recorder = Recorder()
     kernels = TritonKernels(target, "meta", recorder)
-    default = one_layer(name, kernels, fp8=True, fp8_head=False)
-    all_fp8 = one_layer(name, kernels, fp8=True, fp8_head=True, fp8_products=True)
-    unquantized = one_layer(name, kernels, fp8=False, fp8_head=False)
+
+    def build(name: str, fp8: bool = True, **options: bool) -> Model:
+        return one_layer(NAMED[name], kernels, _PAGES, fp8=fp8, **options)
+
+    draft, default = build("llama-3.2-1b", fp8_head=True), build("llama-3.1-70b")
+    models = [draft, build("llama-3.1-8b"), default, build("llama-3.1-70b", fp8=False)]
+    models += [build(name, fp8_head=True, fp8_products=True) for name in ("llama-3.1-8b", "llama-3.1-70b")]
     coupled, standard = (allocate_state(default, 1024, 2048, standard) for standard in (False, True))
 
-    def run(model: Model, state: State, shape: Shape, draft_limit: int | None = None) -> None:
-        model.run(state, kernels.arrange(state, shape, draft_limit))
+    def run(model: Model, state: State, shape: Shape) -> None:
+        model.run(state, kernels.arrange(state, shape, 8192 if model is draft else None))
 
-    for shape in shapes():
-        for stored in (False, True):
-            for model in (default, all_fp8, unquantized):
-                run(model, coupled, replace(shape, stored=stored))
-            run(all_fp8, coupled, replace(shape, stored=stored), draft_limit=8192)  # a draft's head is always FP8
-    single = Shape(1, 1, 1, 1, stored=True)
-    run(default, standard, single)
-    run(all_fp8, standard, single, draft_limit=8192)
     for shape in (Shape(1, 1, 1, 1), Shape(256, 16384, 256, 16384)):
         run(_with_options(default), coupled, shape)
+    for model, shape, stored in product(models, shapes(), (False, True)):
+        run(model, coupled, replace(shape, stored=stored))
+    for model in (default, draft):
+        run(model, standard, Shape(1, 1, 1, 1, stored=True))
     kernels.lookup(coupled, 1, 2, 5)
     return recorder
 

@@ -15,8 +15,8 @@ from fp8spec.kernels.triton import attention, gemm, ledger, lm_head, rowwise, se
 from fp8spec.kernels.triton.tiles import TARGETS, Table, Tile, table_path
 from fp8spec.plan import Item, Shape, Span
 
-_SEGMENT_BYTES = 512 << 20  # the most scratch that splitting attention may take
-_SELECTORS = 256  # programs of `select`; each has two lines of scratch as long as the vocabulary
+_SEGMENT_BYTES = 256 << 20  # the most scratch that splitting attention may take
+_SELECTORS = 128  # programs of `select`; each has two lines of scratch as long as the vocabulary
 _ROPE_HEADS = 16
 
 
