@@ -34,8 +34,8 @@ async def served(port: int, prompts: list[list[int]], options: dict) -> list[byt
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--streams", type=int, default=256)
-    parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tokens", type=int, default=512)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--max-stream-delay", help="passed to the server")
     args = parser.parse_args()
 

@@ -95,7 +95,7 @@ def _add_tokenizer(router: APIRouter, worker: Worker, preparer: Preparer) -> Non
     def tokenize(body: schema.TokenizeText | schema.TokenizeChat) -> Json:
         _check_model(worker, body)
         text = body.prompt if isinstance(body, schema.TokenizeText) else preparer.render(body)
-        ids = tokenizer.encode(text, add_special_tokens=body.add_special_tokens)
+        ids = preparer.encode(text, body.add_special_tokens)
         pieces = tokenizer.hf.convert_ids_to_tokens(ids) if body.return_token_strs else None
         return {"count": len(ids), "max_model_len": engine.max_model_len, "tokens": ids, "token_strs": pieces}
 

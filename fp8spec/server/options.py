@@ -8,6 +8,8 @@ from fp8spec.errors import Fp8SpecError
 MAX_BODY_BYTES = 32 * 2**20
 MAX_CHOICES = 128  # n
 MAX_SEQUENCES = 4096  # prompts times n
+MAX_PROMPT_TOKENS = 2**25  # over all sequences of a request
+MAX_TEXT_CHARS = 2**23  # of one text; tokenizing takes over a hundred bytes for each
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_BAD_WORDS = 1024
@@ -45,7 +47,7 @@ class ServerOptions:
     enable_force_include_usage: bool = False
     enable_request_id_headers: bool = False
     stream_interval: int = 1
-    max_stream_delay: float = 0.1
+    max_stream_delay: float = 0.5
     max_num_queued_reqs: int = 16384
     send_timeout: float = 60.0
     stall_timeout: float = 300.0

@@ -15,7 +15,7 @@ from pydantic_core import from_json
 from fp8spec.errors import Fp8SpecError, RequestError
 from fp8spec.request import Request, SamplingParams, choices
 from fp8spec.server import grammar
-from fp8spec.server.options import MAX_SEQUENCES, ServerOptions
+from fp8spec.server.options import MAX_PROMPT_TOKENS, MAX_SEQUENCES, MAX_TEXT_CHARS, ServerOptions
 from fp8spec.server.parsers import (
     END_THINK,
     REQUIRED_FORMAT,
@@ -146,6 +146,11 @@ class Preparer:
         knows_developer = "developer" in str(body.chat_template or self.template)
         return self.tokenizer.render_chat([_plain(m, knows_developer) for m in body.messages], **variables)
 
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > MAX_TEXT_CHARS:
+            raise RequestError(f"the prompt is over {MAX_TEXT_CHARS} characters", "prompt")
+        return self.tokenizer.encode(text, add_special_tokens)
+
     def _tools(self, body: ChatRequest) -> tuple[ToolFormat | None, tuple[grammar.Grammar, str] | None]:
         """How calls are written, and the grammar that forces them."""
         choice, functions = body.tool_choice or "auto", [tool.function for tool in body.tools or ()]
@@ -189,7 +194,7 @@ class Preparer:
         if isinstance(prompt, str):
             if keep is None and len(prompt) > limit and len(prompt) > limit * self._longest_token:
                 raise RequestError(f"the prompt is over the maximum context length, {limit} tokens", "prompt")
-            prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+            prompt = self.encode(prompt, add_special_tokens)
         if keep is None:
             return prompt
         if keep == -1:  # as much as leaves room for the reply
@@ -208,6 +213,8 @@ class Preparer:
         wanted: tuple[grammar.Grammar, str] | None,
         thinking: Thinking = "over",
     ) -> list[Request]:
+        if sum(map(len, prompts)) * body.n > MAX_PROMPT_TOKENS:
+            raise RequestError(f"prompt tokens times n is over {MAX_PROMPT_TOKENS}", "prompt")
         key, singles = uuid.uuid4().hex, choices(params)
         for prompt in prompts:
             self.engine.check(Request(key, prompt, singles[0]))

@@ -25,9 +25,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("fp8spec")
 
-# Writing a chunk holds the interpreter lock that the engine needs. So after each round of chunks the streams rest this
-# long for each chunk written, and the tokens that arrive meanwhile leave together. A few streams never notice.
-REST_PER_CHUNK = 0.0005
+# Writing a chunk takes some 40 microseconds under the interpreter lock. So after each round of chunks the streams rest
+# this many seconds for each chunk written, and the tokens that arrive meanwhile leave together. An engine that waits
+# for a GPU can spare a fifth of its time; on a CPU, all of it comes out of the kernels'.
+REST_PER_CHUNK = {"cuda": 0.0002, "cpu": 0.002}
 
 
 class Job:
@@ -222,5 +223,5 @@ class Worker:
             if job.ready.is_set() and sum(len(s.unread) for s in job.sequences) > MAX_UNREAD_UPDATES:
                 self.close(job, ApiError(408, "the client reads the stream too slowly"))
             job.ready.set()
-        if rest := min(len(held) * REST_PER_CHUNK, self.options.max_stream_delay):
+        if rest := min(len(held) * REST_PER_CHUNK[self.engine.kernels.device.type], self.options.max_stream_delay):
             self._rest = self._loop.call_later(rest, self._release)

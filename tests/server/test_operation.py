@@ -63,6 +63,12 @@ def test_body_limit(scripted):
     assert client.post(COMPLETE, content=iter([b" " * 2**20] * 33)).status_code == 413
 
 
+def test_prompt_limits(scripted):
+    client = scripted()
+    assert "characters" in client.refusal("/tokenize", prompt="a" * (options.MAX_TEXT_CHARS + 1))["message"]
+    assert "times n" in client.refusal(COMPLETE, prompt=[5] * (options.MAX_PROMPT_TOKENS // 127), n=128)["message"]
+
+
 def test_queue_limit(scripted):
     client = scripted(max_num_queued_reqs=3)
     assert client.refusal(COMPLETE, prompt="a", n=4)["param"] == "n"
