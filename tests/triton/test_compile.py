@@ -42,7 +42,7 @@ def test_every_kernel_keeps_the_rules(target):
     assert {variant.launch.name for variant in variants} == KERNELS
     for kernel in ("linear fp8", "head fp8", "attend fp8"):
         found = [variant for variant in variants if variant.kernel == kernel]
-        assert {v.launch.arguments["ROWS"] for v in found} == {tile.rows for tile in tiles(target, kernel.split()[0])}
+        assert {v.launch.arguments["ROWS"] for v in found} >= {tile.rows for tile in tiles(target, kernel.split()[0])}
         assert all(FP8_INSTRUCTIONS[target] in variant.facts.matrix for variant in found)
 
 

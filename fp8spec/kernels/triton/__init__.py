@@ -172,6 +172,7 @@ class TritonKernels:
             WRITTEN=written,
             num_warps=self._warps(block * layer.head_size),
             **destination,
+            **({} if self._gpu.amd else {"maxnreg": 128}),  # left alone, ptxas spills to reach a round number
         )
         return out
 
