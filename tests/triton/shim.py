@@ -10,6 +10,7 @@ import warnings
 
 import ml_dtypes
 import numpy as np
+import triton
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
@@ -131,6 +132,16 @@ def _patch_language_once():
     def patch_for(function):
         if any(inspect.ismodule(value) and value in (tl, tl.core) for value in function.__globals__.values()):
             patch(function)
+            if triton.__version__.startswith("3.6"):
+                _fill_gaps_of_3_6()
         return interpreter._LangPatchScope()  # an empty one, so nothing is undone
 
     interpreter._patch_lang = patch_for
+
+
+def _fill_gaps_of_3_6():
+    tl.tensor.__index__ = lambda self: self.handle.data.item()  # numpy 2.4 refuses its int() of an array
+
+    @_wraps(tl.dtype, "to_ir")
+    def to_ir(original, self, builder):
+        return self if self == tl.float8e4b8 else original(self, builder)
