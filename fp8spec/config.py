@@ -66,7 +66,7 @@ class EngineConfig:
     # auto is FP8 if the checkpoint has calibrated KV scales, else BF16.
     kv_cache_dtype: Literal["auto", "bfloat16", "fp8", "fp8_e4m3"] = "auto"
     fp8_head: bool = False
-    fp8_attention: bool = False  # FP8 matrix products in attention, not only FP8 storage
+    fp8_attention: bool = True  # with an FP8 cache, attention multiplies in FP8 too; else in BF16
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None

@@ -82,8 +82,6 @@ def resolve(config: EngineConfig, device: Device, weights: bool = True) -> Setup
         fp8_head=config.fp8_head,
         kv_dtype=_kv_dtype(config, config.kv_cache_dtype, spec, "target"),
     )
-    if config.fp8_attention and target.kv_dtype != "fp8":
-        raise Fp8SpecError("FP8 products in attention need an FP8 KV cache")
 
     bundled = str(folder / "draft") if folder and (folder / "draft").is_dir() else None
     name = speculative.model or bundled
