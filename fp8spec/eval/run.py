@@ -127,15 +127,16 @@ class _Run:
         """Everything that a result depends on."""
 
         def content(folder: Path | None) -> str | None:
-            files = {*Checkpoint(folder).files.values(), *folder.glob("*config.json")} if folder else None
-            return files and cache.fingerprint(files) or None
+            if folder is None:
+                return None
+            return cache.fingerprint({*Checkpoint(folder).files.values(), *folder.glob("*config.json")})
 
         setup, baseline = self.setup, self._new_baseline()
         return {
             "candidate": {
                 "model": self.names[0],
                 "content": content(setup.target.folder),
-                "draft_content": content(setup.draft and setup.draft.folder),
+                "draft_content": content(setup.draft.folder if setup.draft else None),
                 "kernels": self.kernels.name,
                 "fp8_format": self.kernels.fp8.name,
                 "kv_cache": setup.target.kv_dtype,

@@ -1,0 +1,12 @@
+# `full`, cut down for SmolLM2 on a CPU. Use it with --limit.
+version: 1
+extends: full
+tasks:
+  - {name: wikitext, max_tokens: 128}
+  - lambada_openai
+  - arc_easy
+  - arc_challenge
+  - hellaswag
+  - piqa
+  - winogrande
+  - {name: gsm8k, filter: flexible-extract, shots: 0, max_tokens: 128, limit: 4}
