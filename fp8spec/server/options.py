@@ -12,7 +12,6 @@ MAX_PROMPT_TOKENS = 2**25  # over all sequences of a request
 MAX_TEXT_CHARS = 2**23  # of one text; tokenizing takes over a hundred bytes for each
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
-MAX_BAD_WORDS = 1024
 MAX_TOOLS = 512
 MAX_GRAMMAR_BYTES = 2**20
 MAX_RULES_CHARS = 2**16  # of a regex, or of GBNF or Lark, whose compile time grows faster than its length

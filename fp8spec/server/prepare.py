@@ -90,7 +90,7 @@ class Preparer:
         self._compiler = grammar.Compiler(self.tokenizer, engine.vocab_size, engine.eos_ids)
         self._special = {token.content for token in self.tokenizer.hf.added_tokens_decoder.values() if token.special}
         # These steer transformers, not the template: through them a request could bring a template of its own.
-        self._reserved = {"messages", *inspect.signature(self.tokenizer.hf.apply_chat_template).parameters} - {"kwargs"}
+        self._reserved = {"self", "messages", *inspect.signature(self.tokenizer.hf.apply_chat_template).parameters}
         if self._defaults:
             log.info("sampling defaults: %s", self._defaults)
         if options.enable_auto_tool_choice and "tools" not in str(self.template):
@@ -98,7 +98,7 @@ class Preparer:
 
     def completion(self, body: CompletionRequest) -> Prepared:
         given: Any = body.prompt
-        prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
+        prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
         if len(prompts) * body.n > MAX_SEQUENCES:
             raise RequestError(f"prompts times n is {len(prompts) * body.n}; the most is {MAX_SEQUENCES}", "prompt")
         scored = body.logprobs if body.echo and body.prompt_logprobs is None else body.prompt_logprobs

@@ -5,10 +5,13 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from fp8spec.errors import RequestError
+from fp8spec.plan import MAX_BANS
 from fp8spec.server import options
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]  # one error for a list, however long it is
+Some = Annotated[list[T], Field(fail_fast=True, min_length=1)]
+Text = Annotated[str, Field(min_length=1)]
 Phrase = Annotated[str, Field(max_length=options.MAX_STOP_CHARS)]
 
 # Each with the value, besides null and empty ones, that asks for nothing.
@@ -66,7 +69,7 @@ class StructuredOutputs(BaseModel):
     json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool | None = None
     regex: str | None = Field(default=None, max_length=options.MAX_RULES_CHARS)
-    choice: Annotated[Many[str], Field(min_length=1)] | None = None
+    choice: Some[str] | None = None
     grammar: str | None = Field(default=None, max_length=options.MAX_RULES_CHARS)
     structural_tag: str | None = None
     whitespace_pattern: Phrase | None = None
@@ -88,7 +91,7 @@ class Generation(Body):
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: Many[int] | None = None
-    bad_words: Annotated[Many[Phrase], Field(max_length=options.MAX_BAD_WORDS)] | None = None
+    bad_words: Annotated[Many[Phrase], Field(max_length=MAX_BANS // 2)] | None = None
     max_tokens: int | None = Field(default=None, ge=0)
     min_tokens: int = 0
     stop: Phrase | Annotated[Many[Phrase], Field(max_length=options.MAX_STOPS)] | None = None
@@ -113,7 +116,7 @@ class Generation(Body):
 
 
 class CompletionRequest(Generation):
-    prompt: str | Many[int] | Many[str] | Many[Many[int]]
+    prompt: Text | Some[int] | Some[Text] | Some[Some[int]]
     logprobs: int | None = None
     add_special_tokens: bool = True
 
@@ -121,7 +124,7 @@ class CompletionRequest(Generation):
 class Function(BaseModel):
     model_config = ConfigDict(extra="allow")  # templates print whatever a tool has
 
-    name: str = Field(min_length=1)
+    name: Text
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
@@ -161,7 +164,7 @@ class Message(BaseModel):
 class Conversation(Body):
     """What a chat template is given."""
 
-    messages: Annotated[Many[Message], Field(min_length=1)]
+    messages: Some[Message]
     tools: Annotated[Many[Tool], Field(max_length=options.MAX_TOOLS)] | None = None
     documents: Many[dict[str, str]] | None = None
     reasoning_effort: str | None = None

@@ -151,6 +151,7 @@ def test_a_bad_field_is_named(real, name, value):
         *[("messages", m) for m in ("hello", [], [{"role": "user", "content": [{"type": "image_url"}]}])],
         *{"top_logprobs": 2, "max_tokens": 0, "continue_final_message": True, "tool_choice": "required"}.items(),
         ("chat_template", "{{ 1 }}"),
+        ("chat_template_kwargs", {"self": 1}),
         ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
     ],
 )
@@ -171,6 +172,15 @@ def test_a_malformed_body(real, body):
 def test_neutral_and_unknown_fields_pass(real):
     extras = {"suffix": None, "best_of": 1, "priority": 0, "n": None, "stream": None, "user": "u", "made_up": 1}
     assert real.complete(max_tokens=2, **extras)["choices"] == real.complete(max_tokens=2)["choices"]
+
+
+def test_extreme_values_are_served(real):
+    for body in (
+        {"logit_bias": {"70": 1e308, "71": -1e308}, "temperature": 1e-300},
+        {"top_p": 1e-300, "min_p": 1, "top_k": 2**31 - 1, "temperature": 2, "seed": -(2**63)},
+        {"repetition_penalty": 1e-6, "logprobs": 20, "echo": True, "temperature": 0.01},
+    ):
+        assert real.complete(max_tokens=5, ignore_eos=True, **body)["usage"]["completion_tokens"] == 5
 
 
 def test_options_that_leave_no_token(real):

@@ -104,6 +104,14 @@ def test_a_slow_reader_stalls_nobody_and_is_cut_off(scripted, monkeypatch):
     assert b"too slowly" in tail and b"[DONE]" in tail
 
 
+def test_a_client_that_takes_no_data_is_dropped(scripted):
+    client = scripted(send_timeout=0.5)
+    client.engine.group = 50
+    with send(client, ENDLESS | {"stream": True}):
+        until(lambda: client.server.worker.metrics.finished["abort"])
+        until(lambda: not client.server.server_state.connections)
+
+
 @pytest.mark.parametrize("fault", ["dies", "stalls"])
 def test_a_failed_engine_fails_requests_and_health(scripted, fault):
     client, go_on = scripted(stall_timeout=0.5), threading.Event()
