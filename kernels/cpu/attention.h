@@ -7,11 +7,12 @@
 
 // sums[m][v] += x[m * x_stride + i] * from[v][i * stride], for i below `steps`.
 template <int M, int V, class T>
-INLINE void accumulate(Floats (&sums)[M][V], const float* x, int64_t x_stride, const T* const (&from)[V], int64_t stride, int64_t steps) {
+INLINE void accumulate(Floats (&sums)[M][V], const float* x, int64_t x_stride, const T* const (&from)[V],
+                       int64_t stride, int64_t steps) {
     for (int64_t i = 0; i < steps; i++) UNROLL for (int v = 0; v < V; v++) {
-        const Floats cached = widen(from[v] + i * stride);
-        UNROLL for (int m = 0; m < M; m++) sums[m][v] = fma(cached, x[m * x_stride + i], sums[m][v]);
-    }
+            const Floats cached = widen(from[v] + i * stride);
+            UNROLL for (int m = 0; m < M; m++) sums[m][v] = fma(cached, x[m * x_stride + i], sums[m][v]);
+        }
 }
 
 struct Attend {
@@ -44,10 +45,12 @@ struct Attend {
                 layer.is_fp8 ? attend<fp8, M>(blocks[task], results) : attend<bf16, M>(blocks[task], results);
             });
         });
-        pool->each(count, 8 * count * into.inputs, [&](int64_t line) { emit(results + line * into.inputs, into, out, line); });
+        pool->each(count, 8 * count * into.inputs,
+                   [&](int64_t line) { emit(results + line * into.inputs, into, out, line); });
     }
 
-    template <class T, int M> void attend(const Block& block, float* results) const {
+    template <class T, int M>
+    void attend(const Block& block, float* results) const {
         constexpr int V = 4 * M <= ACCUMULATORS ? 4 : 2;
         constexpr float raise = sizeof(T) == 1 ? RAISE : 1, restore = sizeof(T) == 1 ? RESTORE : 1;
         const int64_t size = layer.head_size, page_size = layer.page_size, group = layer.heads / layer.kv_heads;
@@ -57,11 +60,13 @@ struct Attend {
         float queries[M * 128], score_scale[M], out_scale[M];
         int64_t at[M], begin[M], end[M];
         for (int m = 0; m < M; m++) {
-            const int64_t token = (block.first_line + m) / group, head = block.kv_head * group + (block.first_line + m) % group;
+            const int64_t token = (block.first_line + m) / group,
+                          head = block.kv_head * group + (block.first_line + m) % group;
             at[m] = ((block.span->start + token) * layer.heads + head) * size;
             end[m] = block.span->first + token + 1;
             begin[m] = layer.window ? std::max<int64_t>(end[m] - layer.window, 0) : 0;
-            score_scale[m] = read_query(q + at[m], queries + m * 128, raise) * float(layer.k_scale * M_LOG2E / std::sqrt(size)) * restore;
+            score_scale[m] = read_query(q + at[m], queries + m * 128, raise) *
+                             float(layer.k_scale * M_LOG2E / std::sqrt(size)) * restore;
         }
         const int64_t low = begin[0] & -page_size, high = end[M - 1], width = (high - low + 2 * PANEL) & -PANEL;
         float* weights = scratch<float, Block>(M * width) - low;  // indexed by position
@@ -92,7 +97,8 @@ struct Attend {
             float* line = weights + m * width;
             std::fill(line + low, line + begin[m], 0.f);
             std::fill(line + end[m], line + high, 0.f);
-            out_scale[m] = float(layer.v_scale) * restore / soften(line + begin[m], end[m] - begin[m], score_scale[m], raise);
+            out_scale[m] =
+                float(layer.v_scale) * restore / soften(line + begin[m], end[m] - begin[m], score_scale[m], raise);
         }
 
         for (int64_t feature = 0; feature < size; feature += V * LANES) {
@@ -100,9 +106,11 @@ struct Attend {
             for (int64_t position = low; position < high; position += page_size) {
                 const int64_t skipped = std::max<int64_t>(begin[0] - position, 0);
                 const T* values[V];
-                UNROLL for (int v = 0; v < V; v++) values[v] = tile(layer.values, position) + skipped * size + feature + v * LANES;
+                UNROLL for (int v = 0; v < V; v++) values[v] =
+                    tile(layer.values, position) + skipped * size + feature + v * LANES;
                 if (!feature) prefetch(tile(layer.values, position + 4 * page_size), page_size);
-                accumulate(sums, weights + position + skipped, width, values, size, std::min(page_size, high - position) - skipped);
+                accumulate(sums, weights + position + skipped, width, values, size,
+                           std::min(page_size, high - position) - skipped);
             }
             UNROLL for (int m = 0; m < M; m++) UNROLL for (int v = 0; v < V; v++) {
                 const Floats scaled = sums[m][v] * out_scale[m];

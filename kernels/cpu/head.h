@@ -26,12 +26,14 @@ struct Sample {
         });
         pool->each(count, 8 * count * head.outputs, [&](int64_t index) {
             const Item& item = batch.samples.table[index];
-            if (state.slots[item.slot].stored) picks[index] = Sampler(state, item, index, head.outputs, batch.draft).pick();
+            if (state.slots[item.slot].stored)
+                picks[index] = Sampler(state, item, index, head.outputs, batch.draft).pick();
             else picks[index] = reduce(summaries + index * tiles, tiles);
         });
         for (int64_t index = 0; index < batch.rows; index++) {
             const Span& span = batch.spans[index];
-            if (span.count) (batch.draft ? extend_drafts : verify)(state, state.rows[index], span, picks + span.sample_start);
+            if (span.count)
+                (batch.draft ? extend_drafts : verify)(state, state.rows[index], span, picks + span.sample_start);
         }
     }
 
@@ -39,7 +41,8 @@ struct Sample {
         if (!(peak_of(scores, n) < INF)) return {{}, 0, NAN};
         const float temperature = state.knobs[item.slot].temperature;
         if (temperature) SIMD for (int32_t i = 0; i < n; i++) scores[i] /= temperature;
-        const Best best = best_of(scores, first, n, temperature ? &state.slots[item.slot] : nullptr, item.position + 1, SHARED);
+        const Best best =
+            best_of(scores, first, n, temperature ? &state.slots[item.slot] : nullptr, item.position + 1, SHARED);
         if (!batch.draft) return {best, 0, 1};  // only a draft needs its confidence
         const float top = max_of(scores, n);
         SIMD for (int32_t i = 0; i < n; i++) scores[i] = exp_of(scores[i] - top);

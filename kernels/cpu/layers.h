@@ -29,8 +29,9 @@ struct Embed {
         const int64_t n = table.inputs;
         pool->each(*tokens.count, 16 * n * *tokens.count, [&](int64_t line) {
             const int64_t id = tokens.table[line].source;
-            const bf16* column = (const bf16*)table.values + id / PANEL * PANEL * n + 2 * (id % PANEL);
-            for (int64_t i = 0; i < n; i++) residual[line * n + i] = from_bf16(column[i / 2 * 2 * PANEL + i % 2]);
+            const bf16* column = (const bf16*)(table.values + packed_offset(table, id, 0));
+            for (int64_t i = 0; i < n; i++)
+                residual[line * n + i] = from_bf16(column[i / 2 * (HALF_BYTES / 2) + i % 2]);
         });
     }
 };
@@ -97,8 +98,10 @@ struct Rope {
                 SIMD for (int64_t i = 0; i < size; i++) x[i] = round_bf16(qkv[(line * heads + head) * size + i]);
                 if (kv < layer.kv_heads) rotate(x, kv < 0 ? layer.q_gain : layer.k_gain, token.position);
                 const int64_t tile = (page * layer.kv_heads + kv % layer.kv_heads) * size * layer.page_size;
-                if (kv < 0) SIMD for (int64_t i = 0; i < size; i++) q[(line * layer.heads + head) * size + i] = to_bf16(x[i]);
-                else if (kv < layer.kv_heads) store(x, layer.k_scale, layer.keys, tile + offset, layer.page_size, token.slot);
+                if (kv < 0)
+                    SIMD for (int64_t i = 0; i < size; i++) q[(line * layer.heads + head) * size + i] = to_bf16(x[i]);
+                else if (kv < layer.kv_heads)
+                    store(x, layer.k_scale, layer.keys, tile + offset, layer.page_size, token.slot);
                 else store(x, layer.v_scale, layer.values, tile + offset * size, 1, token.slot);
             }
         });

@@ -12,7 +12,8 @@ struct Arrange {
         for (int32_t index = 0; index < batch.rows; index++) {
             const Row& row = state.rows[index];
             const Slot& slot = state.slots[row.slot];
-            const int32_t end = slot.cached + row.feed + row.drafted, first = batch.draft ? slot.draft_cached : slot.cached;
+            const int32_t end = slot.cached + row.feed + row.drafted,
+                          first = batch.draft ? slot.draft_cached : slot.cached;
             int32_t count = end - first, wanted = row.samples + row.drafted;
             if (batch.draft) {
                 count = std::max(std::min(row.draft_feed, std::min<int32_t>(end, draft_limit) - first), 0);

@@ -11,9 +11,9 @@ struct Call {
     int64_t fields[63];
 };
 
-#define KERNEL(name, Struct)                                                 \
-    static_assert(sizeof(Struct) <= sizeof(Call::fields));                   \
-    EXPORT const int64_t fp8spec_##name##_fields = sizeof(Struct) / 8;       \
+#define KERNEL(name, Struct)                                           \
+    static_assert(sizeof(Struct) <= sizeof(Call::fields));             \
+    EXPORT const int64_t fp8spec_##name##_fields = sizeof(Struct) / 8; \
     EXPORT void fp8spec_##name(const void* fields) { static_cast<const Struct*>(fields)->run(); }
 
 KERNEL(pack, Pack)

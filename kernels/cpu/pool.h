@@ -19,7 +19,8 @@ public:
     }
 
     // `cost` is roughly the job's multiplications; a small job stays on the caller's thread.
-    template <class F> void each(int64_t tasks, int64_t cost, const F& body) {
+    template <class F>
+    void each(int64_t tasks, int64_t cost, const F& body) {
         if (threads == 1 || tasks < 2 || cost < 100000) {
             for (int64_t task = 0; task < tasks; task++) body(task);
             return;
@@ -94,7 +95,8 @@ private:
 static Pool* pool;
 
 // Memory of the calling thread that is kept between calls. Each `Use` has its own.
-template <class T, class Use> T* scratch(int64_t count) {
+template <class T, class Use>
+T* scratch(int64_t count) {
     static thread_local std::vector<T> memory;
     if (int64_t(memory.size()) < count + 64) memory.resize(count + 64);
     return memory.data() + (-uintptr_t(memory.data()) & 63) / sizeof(T);

@@ -6,5 +6,7 @@
 #if defined(__x86_64__)
 #define HAS __builtin_cpu_supports
 EXPORT int fp8spec_has_avx2() { return HAS("avx2") && HAS("fma"); }
-EXPORT int fp8spec_has_avx512() { return HAS("avx512bw") && HAS("avx512vl") && HAS("avx512dq") && HAS("avx512vbmi") && HAS("avx512bf16"); }
+EXPORT int fp8spec_has_avx512() {
+    return HAS("avx512bw") && HAS("avx512vl") && HAS("avx512dq") && HAS("avx512vbmi") && HAS("avx512bf16");
+}
 #endif

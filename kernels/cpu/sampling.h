@@ -51,9 +51,19 @@ inline Best best_of(const float* scores, int32_t first, int32_t n, const Slot* s
 class Sampler {
 public:
     Sampler(const State& state, const Item& item, int64_t index, int32_t vocab, bool draft)
-        : state(state), item(item), slot(state.slots[item.slot]), knobs(state.knobs[item.slot]), index(index), vocab(vocab),
-          position(item.position + 1), offset(position - slot.length), draft(draft), tokens(state.tokens_of(item.slot)),
-          logits(state.logits + index * vocab), scores(scratch<float, Sampler>(2 * vocab)), weights(scores + vocab) {}
+        : state(state),
+          item(item),
+          slot(state.slots[item.slot]),
+          knobs(state.knobs[item.slot]),
+          index(index),
+          vocab(vocab),
+          position(item.position + 1),
+          offset(position - slot.length),
+          draft(draft),
+          tokens(state.tokens_of(item.slot)),
+          logits(state.logits + index * vocab),
+          scores(scratch<float, Sampler>(2 * vocab)),
+          weights(scores + vocab) {}
 
     Pick pick() {
         if (!(peak_of(logits, vocab) < INF)) return {-NOT_FINITE, 0};
@@ -98,7 +108,8 @@ private:
 
     void adjust() {
         std::memcpy(scores, logits, 4 * vocab);
-        for (int i = item.slot * MAX_BIASES, end = i + slot.biases; i < end; i++) scores[state.bias_ids[i]] += state.bias_values[i];
+        for (int i = item.slot * MAX_BIASES, end = i + slot.biases; i < end; i++)
+            scores[state.bias_ids[i]] += state.bias_values[i];
         if (knobs.repetition != 1 || knobs.frequency || knobs.presence) penalize();
         if (slot.masked) {
             const uint32_t* mask = state.masks + (item.slot * state.mask_lines + offset) * ((vocab + 31) / 32);
@@ -132,7 +143,8 @@ private:
 
     float total_weight() const {
         double total = 0;
-        for (int32_t first = 0; first < vocab; first += TILE) total += sum_of(weights + first, std::min(TILE, vocab - first));
+        for (int32_t first = 0; first < vocab; first += TILE)
+            total += sum_of(weights + first, std::min(TILE, vocab - first));
         return total;
     }
 
@@ -149,7 +161,8 @@ private:
         float* kept = scratch<float, Knobs>(vocab);
         float threshold = knobs.min_p > 0 ? top + std::log(knobs.min_p) : -INF;
         if (0 < slot.top_k && slot.top_k < vocab)
-            threshold = std::max(threshold, std::partial_sort_copy(scores, scores + vocab, kept, kept + slot.top_k, std::greater<>())[-1]);
+            threshold = std::max(threshold, std::partial_sort_copy(scores, scores + vocab, kept, kept + slot.top_k,
+                                                                   std::greater<>())[-1]);
         if (threshold > -INF) total = cut_below(threshold);
         if (knobs.top_p >= 1) return total;
         // Tokens lighter than this weigh less than 1 - top_p together, so none of them is in the nucleus.

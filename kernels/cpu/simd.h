@@ -19,13 +19,15 @@ using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 
 constexpr float FP8_LIMIT = 448, INF = __builtin_inff();
 
-template <class To, class From> INLINE To bits(From from) {
+template <class To, class From>
+INLINE To bits(From from) {
     To to;
     std::memcpy(&to, &from, sizeof to);
     return to;
 }
 
-template <class T> INLINE T load(const void* from) {
+template <class T>
+INLINE T load(const void* from) {
     T value;
     std::memcpy(&value, from, sizeof value);
     return value;
@@ -68,7 +70,7 @@ INLINE float from_bf16(bf16 value) { return bits<float>(uint32_t(value) << 16); 
 
 INLINE float round_bf16(float x) {
     uint32_t raw = bits<uint32_t>(x);
-    return x == x ? bits<float>((raw + 0x7FFF + (raw >> 16 & 1)) & 0xFFFF0000) : x;
+    return bits<float>((raw + (x == x ? 0x7FFF + (raw >> 16 & 1) : 0)) & 0xFFFF0000);
 }
 
 INLINE bf16 to_bf16(float x) { return bf16(bits<uint32_t>(round_bf16(x)) >> 16); }
@@ -89,9 +91,8 @@ INLINE fp8 to_fp8(float x) {
 INLINE float exp2_of(float x) {
     float clamped = x < -126 ? -126 : x > 126 ? 126 : x;
     float shifted = clamped + 0x1.8p23f, f = clamped - (shifted - 0x1.8p23f);
-    float p = 1.5252734e-5f;
-    for (float c : {1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.f})
-        p = p * f + c;
+    float p = 9.6181291e-3f + f * (1.3333558e-3f + f * (1.5403530e-4f + f * 1.5252734e-5f));
+    p = 1 + f * (0.69314718f + f * (0.24022651f + f * (5.5504109e-2f + f * p)));
     return x < -126 ? 0 : p * bits<float>((bits<uint32_t>(shifted) + 127) << 23);
 }
 
@@ -110,7 +111,8 @@ INLINE float log_of(float x) {  // for normal, positive x
 }
 
 // Reductions are written out, so that their order depends on the length alone.
-template <bool SQUARE = false> INLINE float sum_of(const float* x, int64_t n) {
+template <bool SQUARE = false>
+INLINE float sum_of(const float* x, int64_t n) {
     Floats sums = {};
     int64_t i = 0;
     for (; i + LANES <= n; i += LANES) sums += SQUARE ? load<Floats>(x + i) * load<Floats>(x + i) : load<Floats>(x + i);

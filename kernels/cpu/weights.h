@@ -1,0 +1,120 @@
+// How weights are laid out, and how they are widened in registers.
+//
+// A panel is PANEL outputs. For every 32-bit word of inputs (four FP8 or two BF16) it has that word of each output.
+// The left halves of all panels come first, then the right halves: two sequential streams read faster than one.
+#pragma once
+#include "pool.h"
+#include "tables.h"
+
+constexpr int PANEL = 4 * LANES, VECTOR_BYTES = 4 * LANES, HALF_BYTES = 2 * VECTOR_BYTES;
+
+// Where a word of an output lies, in bytes.
+INLINE int64_t packed_offset(const Weight& w, int64_t output, int64_t word) {
+    const int64_t words = w.inputs / (w.scales ? 4 : 2), panels = (w.outputs + PANEL - 1) / PANEL;
+    return ((output / (PANEL / 2) % 2 * panels + output / PANEL) * words + word) * HALF_BYTES +
+           output % (PANEL / 2) * 4;
+}
+
+#if PAIRS  // AVX-512 BF16 multiplies two inputs a lane. It flushes subnormals, so FP8 is decoded through tables.
+using Bytes = uint8_t __attribute__((vector_size(64)));
+constexpr int DEPTH = 2;
+
+struct DecodeTables {
+    uint8_t low[128], high[128];
+    constexpr DecodeTables() : low(), high() {
+        for (int code = 1; code < 128; code++) {
+            int exponent = code >> 3, fraction = code & 7;
+            if (exponent == 0)
+                for (exponent = 1; fraction < 8; fraction <<= 1) exponent--;
+            int value = (exponent + 120) << 7 | (fraction & 7) << 4;
+            low[code] = value & 255, high[code] = value >> 8;
+        }
+    }
+};
+constexpr DecodeTables DECODE;
+
+INLINE Bytes look_up(const uint8_t* table, Bytes codes) {
+#if defined(__AVX512VBMI__)
+    return (Bytes)_mm512_permutex2var_epi8(load<__m512i>(table), (__m512i)codes, load<__m512i>(table + 64));
+#else
+    for (int i = 0; i < 64; i++) codes[i] = table[codes[i] & 127];
+    return codes;
+#endif
+}
+
+INLINE Ints interleave(Bytes low, Bytes high, int half) {  // within each 16 bytes
+#if defined(__AVX512BW__)
+    return (Ints)(half ? _mm512_unpackhi_epi8((__m512i)low, (__m512i)high)
+                       : _mm512_unpacklo_epi8((__m512i)low, (__m512i)high));
+#else
+    Bytes out;
+    for (int i = 0; i < 64; i++) out[i] = (i & 1 ? high : low)[i / 16 * 16 + half * 8 + i % 16 / 2];
+    return (Ints)out;
+#endif
+}
+
+template <class W>
+INLINE Ints operand(const char* words, int part) {
+    if (sizeof(W) > 1) return load<Ints>(words);
+    Bytes codes = load<Bytes>(words);
+    return interleave(look_up(DECODE.low, codes), look_up(DECODE.high, codes) | (codes & 0x80), part);
+}
+
+INLINE Floats dot_pairs(Ints w, uint32_t x, Floats sum) {
+#if defined(__AVX512BF16__)
+    return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)_mm512_set1_epi32(x));
+#else
+    return fma((Floats)(w << 16), from_bf16(x), fma((Floats)(w & ~0xFFFF), from_bf16(x >> 16), sum));
+#endif
+}
+
+INLINE void multiply_add(Ints a, Ints b, uint32_t x, Floats& sum_a, Floats& sum_b) {
+    sum_a = dot_pairs(a, x, sum_a), sum_b = dot_pairs(b, x, sum_b);
+}
+#else
+constexpr int DEPTH = 1;
+
+// A load that starts a little early puts the wanted input at the top of each lane, which saves a shift.
+template <class W>
+INLINE Ints operand(const char* words, int part) {
+    if (sizeof(W) == 4) return load<Ints>(words);
+    if (sizeof(W) == 2) return part ? load<Ints>(words) & ~0xFFFF : load<Ints>(words) << 16;
+    return load<Ints>(words - 3 + part) >> 4 & FP8_FIELDS;
+}
+
+INLINE void multiply_add(Ints a, Ints b, const uint32_t& x, Floats& sum_a, Floats& sum_b) {
+#if defined(__AVX2__)  // with 16 registers, the compiler's own order spills accumulators and halves the speed
+    Floats spread, first = sum_a, second = sum_b;
+    asm volatile("vbroadcastss %3, %2; vfmadd231ps %2, %4, %0; vfmadd231ps %2, %5, %1"
+                 : "+x"(first), "+x"(second), "=&x"(spread)
+                 : "m"(x), "x"(a), "x"(b));
+    sum_a = first, sum_b = second;
+#else
+    sum_a = fma((Floats)a, bits<float>(x), sum_a), sum_b = fma((Floats)b, bits<float>(x), sum_b);
+#endif
+}
+#endif
+
+struct Pack {
+    Weight from;
+    char* to;
+
+    void run() const {
+        int64_t words = from.inputs / (from.scales ? 4 : 2), panels = (from.outputs + PANEL - 1) / PANEL;
+        pool->each(panels, from.outputs * words, [&](int64_t panel) {
+            for (int64_t output = panel * PANEL; output < (panel + 1) * PANEL; output++) {
+                char* at = to + packed_offset(from, output, 0);
+                for (int64_t word = 0; word < words; word++, at += HALF_BYTES) {
+                    uint32_t value =
+                        output < from.outputs ? load<uint32_t>(from.values + 4 * (output * words + word)) : 0;
+                    if (PAIRS && from.scales) {  // `interleave` takes each pair from its own half of 16 bytes
+                        bf16* pairs = (bf16*)at - output % 4;
+                        pairs[0] = bf16(value), pairs[4] = bf16(value >> 16);
+                    } else {
+                        *(uint32_t*)at = value;
+                    }
+                }
+            }
+        });
+    }
+};

@@ -1,0 +1,110 @@
+"""Random mixes of requests and engine options, for the promise that nothing but the request decides its answer."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+from fp8spec import LLM, SamplingParams
+from fp8spec.request import Request
+
+FP8 = dict(quantization="fp8", kv_cache_dtype="fp8")
+
+
+def draw_params(rng, vocab, longest):
+    def sometimes(*values):
+        return rng.choice(values) if rng.random() < 0.2 else None
+
+    options = dict(
+        top_k=sometimes(1, 4, 40),
+        top_p=sometimes(0.3, 0.9),
+        min_p=sometimes(0.05, 0.3),
+        presence_penalty=sometimes(-1.0, 1.5),
+        frequency_penalty=sometimes(-0.5, 0.7),
+        repetition_penalty=sometimes(0.5, 1.4),
+        logit_bias=sometimes({rng.randrange(vocab): rng.uniform(-5, 9) for _ in range(6)}),
+        allowed_token_ids=sometimes(rng.sample(range(vocab), 30)),
+        bad_words=sometimes(["a", "er", "the"]),
+        stop=sometimes(["e", "\ufffd\ufffd\ufffd"], ["t", "0"]),
+        stop_token_ids=sometimes(rng.sample(range(vocab), 12)),
+        logprobs=sometimes(0, 3),
+        prompt_logprobs=sometimes(0, 2),
+    )
+    options = {key: value for key, value in options.items() if value is not None and rng.random() < 0.8}
+    tokens = rng.randint(1, longest)
+    return SamplingParams(
+        temperature=rng.choice([0, 0, 0.6, 1.0]),
+        seed=rng.getrandbits(63),
+        max_tokens=tokens,
+        min_tokens=rng.choice([0, 0, tokens // 2]),
+        **options if rng.random() < 0.7 else {},  # the rest are decided in the head's epilogue
+    )
+
+
+def draw_requests(rng, count, vocab, longest_prompt, longest_output):
+    """Prompts share prefixes and repeat themselves, which gives the prefix cache and n-gram lookup work."""
+    stems = [[rng.randrange(3, vocab) for _ in range(rng.randint(3, 9))] * longest_prompt for _ in range(2)]
+    requests = []
+    for index in range(count):
+        prompt = rng.choice(stems)[: rng.randint(1, longest_prompt - 3)] + rng.sample(
+            range(3, vocab), rng.randint(0, 3)
+        )
+        requests.append(Request(str(index), prompt, draw_params(rng, vocab, longest_output)))
+    return requests
+
+
+def draw_options(rng, draft, max_len):
+    options = dict(
+        spec_tokens=rng.choice([None, 1, 2, 3, 5, 8]),
+        max_num_batched_tokens=rng.choice([7, 16, 33, 128]),
+        max_num_seqs=rng.choice([2, 5, 16]),
+        block_size=rng.choice([16, 16, 32]),
+        enable_prefix_caching=rng.random() < 0.8,
+        async_scheduling=rng.random() < 0.5,
+        enforce_eager=rng.random() < 0.3,
+    )
+    options["num_gpu_blocks_override"] = -(-max_len // options["block_size"]) + rng.choice([0, 2, 5, 40])
+    if rng.random() < 0.25:
+        return options | dict(speculative_config=dict(method="ngram", prompt_lookup_min=1, prompt_lookup_max=4))
+    short = dict(max_model_len=max_len // 2) if rng.random() < 0.2 else {}
+    return options | dict(speculative_config=dict(model=draft, quantization=rng.choice(["auto", "fp8"]), **short))
+
+
+def run(engine, requests, rng=None):
+    """Everything a client could see of each request. With `rng`, they arrive over time among others that are aborted."""
+    answers = {r.id: dict(tokens=[], text="", logprobs=[], prompt_logprobs=[]) for r in requests}
+    pending, doomed = list(reversed(requests)), []
+    while pending or engine.busy:
+        while pending and (not engine.busy or (rng and rng.random() < 0.5)):
+            engine.add(request := pending.pop())
+            if rng and rng.random() < 0.15:
+                doomed.append(f"doomed {request.id}")
+                engine.add(replace(request, id=doomed[-1]))
+        if doomed and rng.random() < 0.3:
+            engine.abort(doomed.pop(0))
+        for update in engine.step():
+            if answer := answers.get(update.id):
+                for key in ("tokens", "text", "logprobs", "prompt_logprobs"):
+                    answer[key] += getattr(update, key)
+                answer["finish"] = update.finish_reason, update.stop_reason, update.error
+    return answers
+
+
+def check_one_answer(target, draft, backend, seeds, count=10, max_len=96, longest_output=40, precision=FP8):
+    """Compare each request in a mix with itself alone and unspeculated. Returns counts of what happened."""
+    common = dict(backend=backend, max_model_len=max_len, **precision)
+    plain = LLM(target, spec_method="none", enable_prefix_caching=False, max_num_seqs=1, **common).engine
+    events = Counter()
+    for seed in seeds:
+        rng = random.Random(seed)
+        requests = draw_requests(rng, count, plain.vocab_size, max_len * 2 // 3, longest_output)
+        options = draw_options(rng, draft, max_len)
+        engine = LLM(target, **options, **common).engine
+        expected, found = run(plain, requests), run(engine, requests, rng)
+        for request in requests:
+            assert found[request.id] == expected[request.id], f"seed {seed}, {options}, {request}"
+        stats = engine.stats
+        assert stats.kv_cache_usage == 0 and stats.running == stats.waiting == 0
+        events.update(accepted=stats.accepted_tokens, rejected=stats.draft_tokens - stats.accepted_tokens)
+        events.update(cache_hits=stats.prefix_cache_hits, preemptions=stats.preemptions)
+        events[f"accepted from {engine.setup.method}"] += stats.accepted_tokens
+    return events
