@@ -1,6 +1,7 @@
-# `full`, cut down for SmolLM2 on a CPU. Use it with --limit.
+# The tasks of `full`, cut down for SmolLM2 on a CPU. Use it with --limit, after `quick`.
 version: 1
-extends: full
+text: false
+speculation: false
 tasks:
   - {name: wikitext, max_tokens: 128}
   - lambada_openai
@@ -9,4 +10,4 @@ tasks:
   - hellaswag
   - piqa
   - winogrande
-  - {name: gsm8k, filter: flexible-extract, shots: 0, max_tokens: 128, limit: 4}
+  - {name: gsm8k, filter: flexible-extract, shots: 0, max_tokens: 96}

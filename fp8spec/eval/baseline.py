@@ -30,9 +30,10 @@ class Baseline:
 
     @cached_property
     def model(self) -> Any:
-        model, found = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             self.folder, dtype=self.dtype, device_map="auto" if self.gpu else None, output_loading_info=True
         )
+        model, found = loaded
         if found["missing_keys"]:  # transformers would fill them with noise
             raise Fp8SpecError(f"the baseline {self.folder} lacks the tensor {min(found['missing_keys'])}")
         # The task sets the sampling options, so only the end tokens stay.

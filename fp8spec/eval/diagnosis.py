@@ -108,7 +108,8 @@ def diagnose(baseline: Baseline, source: Source, ids: Sequence[int], engine_kl: 
     matrices = [key for key, value in damage.most_common() if key[1] in MATRICES and value][:_EXCLUDED]
     kept = [*ours.quantization.exclude, *(f"model.layers.{i}.{m}" for i, part in matrices for m in MATRICES[part])]
     recipe = ["version: 1", "exclude:", *(f"  - '{name}'" for name in dict.fromkeys(kept) if name != "lm_head")]
-    return Diagnosis(cause, _ADVICE[cause], totals, layers, recipe if matrices and not unexplained else [])
+    helps = matrices and cause in ("weights", "activations")
+    return Diagnosis(cause, _ADVICE[cause], totals, layers, recipe if helps else [])
 
 
 def _damage(baseline: Baseline, stored: _Stored, ids: Sequence[int]) -> Counter[tuple[int, str]]:

@@ -119,7 +119,11 @@ def assess(passages: list[Passage], suite: Suite, encoder: Encoder) -> Findings:
                 "KL against correct FP8",
                 stats.ratio(kl, ideal, confidence),
                 limits.kl_ratio,
-                {"baseline": ideal.sum() / size.sum(), "candidate": kl.sum() / size.sum(), "note": span},
+                {
+                    "baseline": ideal.sum() / size.sum(),
+                    "candidate": kl.sum() / size.sum(),
+                    "note": f"{span}; baseline in FP8",
+                },
             ),
             ("KL", stats.ratio(kl, size, confidence), None, {}),
             ("top-1 agreement", stats.share(column["agree"][chosen], size, confidence), None, {}),

@@ -136,9 +136,8 @@ def show(report: dict[str, Any]) -> None:
 
 def _plot(row: dict[str, Any]) -> dict[str, float] | None:
     """Places from 0 to 100 on an axis of the row's own."""
-    if row["value"] is None:
+    if row["value"] is None or not (limit := row["tolerance"]):
         return None
-    limit = row["tolerance"] or {"min": None, "max": None}
     marks = [x for x in (row["value"], row["low"], row["high"], limit["min"], limit["max"]) if x is not None]
     span = max(marks) - min(marks)
 

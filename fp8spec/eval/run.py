@@ -8,7 +8,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -148,6 +148,7 @@ class _Run:
                 "dtype": str(baseline.dtype).removeprefix("torch."),
                 "vocab": baseline.vocab,
             },
+            "engine": asdict(self.config),
             "suite": self.suite.model_dump() | {"limit": self.limit, "max_length": self.encoder.max_length},
             **report.environment(self.kernels.device),
         }
@@ -169,7 +170,7 @@ class _Run:
             for ids in texts:
                 yield ids, divergence.compare(ids, text[ids], rounding.ideal_logits(baseline, ids))
 
-        answers = {}
+        answers: dict[Any, Any] = {}
         for task in self.tasks:
             answers |= cache.through(f"baseline: {task.name}", scope, task.jobs, baseline.run)
         if not self.texts:
@@ -182,7 +183,7 @@ class _Run:
     def candidate(self, journal: Store, about: dict[str, Any], reference: _Reference, findings: Findings) -> None:
         suite, encoder = self.suite, self.encoder
         candidate = Candidate(Engine(self.config, self.kernels))
-        scope = [about["candidate"], about["baseline"], about["versions"], about["hardware"], self.config]
+        scope = [about["candidate"], about["baseline"], about["versions"], about["hardware"], about["engine"]]
         self._score(candidate, journal, scope, reference, findings)
         if not suite.speculation:
             return
