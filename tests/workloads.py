@@ -70,7 +70,7 @@ def draw_options(rng, draft, max_len):
 
 
 def run(engine, requests, rng=None):
-    """Everything a client could see of each request. With `rng`, they arrive over time among others that are aborted."""
+    """All that a client sees of each request. With `rng`, they arrive over time, among others that are aborted."""
     answers = {r.id: dict(tokens=[], text="", logprobs=[], prompt_logprobs=[]) for r in requests}
     pending, doomed = list(reversed(requests)), []
     while pending or engine.busy:

@@ -1,0 +1,103 @@
+"""Where a step's time goes, beside the memory's bandwidth, and how it scales. Writes steps.json and steps.png.
+
+python bench/steps.py smollm-fp8 --prompts spec_bench.jsonl --output results
+"""
+
+import argparse
+import json
+import statistics
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from client import read_prompts
+from figures import describe_machine, save, subplots
+
+from fp8spec import LLM, SamplingParams
+from fp8spec.engine import Engine
+from fp8spec.microbench.bandwidth import read_bandwidth
+from fp8spec.models.loading import Source
+from fp8spec.plan import Limits, Row
+from fp8spec.request import Request, Stats
+from fp8spec.scheduler.draft_length import FixedLength
+from fp8spec.scheduler.scheduler import Scheduler
+from fp8spec.scheduler.sequence import Sequence
+
+PARTS = ("verify", "draft", "host")
+
+
+def time_steps(engine: Engine, prompt: list[int], lengths: range, rounds: int) -> dict[int, dict[str, float]]:
+    """Median seconds by draft length. The lengths take turns, so that a change in the machine's speed hits all alike."""
+    control, seen, samples = engine.scheduler.draft_length, [], defaultdict(list)
+    control.observe = lambda plan, results, timing: seen.append((plan.rows[0], results[0], timing))
+    engine.add(Request("timed", prompt, SamplingParams(temperature=0, max_tokens=None, ignore_eos=True)))
+    for step in range(rounds * len(lengths)):
+        control.drafts, start = lengths[step % len(lengths)], time.perf_counter()
+        engine.step()
+        wall, (row, result, timing) = time.perf_counter() - start, seen[-1]
+        if row.decodes and timing:
+            samples[result[Row.DRAFTED]].append((timing.verify, timing.draft, wall - timing.verify - timing.draft))
+    engine.abort("timed")
+    return {k: dict(zip(PARTS, map(statistics.median, zip(*samples[k], strict=True)), strict=True)) for k in lengths}
+
+
+def time_scheduling(queue: int) -> float:
+    """Seconds to plan and commit a step of 64 running requests, with `queue` more waiting."""
+    scheduler = Scheduler(Limits(4096, 4096, 64, 4096, 512, 3, 16, 2**14), FixedLength(3), True, Stats())
+    for index in range(64 + queue):
+        scheduler.add(Sequence(Request(str(index), [index] * 32, SamplingParams()), [index] * 32, 4096))
+    times = []
+    for _ in range(200):
+        start = time.perf_counter()
+        for row in scheduler.plan().rows:
+            row.sequence.tokens.append(0)
+            scheduler.commit(row, 1, row.sequence.cached)
+        scheduler.update_gauges()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", help="a checkpoint with a draft folder")
+    parser.add_argument("--prompts", type=Path, required=True)
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--context", type=int, default=128, help="tokens; ten times this is timed too")
+    args = parser.parse_args()
+    engine = LLM(args.model, spec_tokens=5).engine
+    target, draft = engine.setup.target, engine.setup.draft
+    text = engine.tokenizer.encode("\n".join(prompt.text for prompt in read_prompts(args.prompts)[:30]))
+    report = {"version": 1, "machine": describe_machine()}
+    steps = time_steps(engine, text[: args.context], range(6), 12)
+    bandwidth = max(report["machine"]["read_bytes_per_s"], read_bandwidth(engine.kernels))
+    near, far = (time_steps(engine, text[: n * args.context], range(1), 24)[0]["verify"] for n in (1, 10))
+
+    def read_by(source: Source, context: int) -> int:  # an embedding that is not also the head is only looked into
+        unread = 2 * source.vocab * source.spec.hidden * (source.fp8_head or not source.spec.tied)
+        return source.weight_bytes - unread + context * source.kv_bytes_per_token
+
+    plain = sum(steps[0].values())
+    report["steps"] = steps
+    report["ratios"] = {
+        "plain decoding / bandwidth": read_by(target, args.context) / plain / bandwidth,
+        "verifying five tokens / plain step": steps[4]["verify"] / steps[0]["verify"],
+        "draft pass / reading its weights": steps[4]["draft"] / 4 / (read_by(draft, 0) / bandwidth),
+        "ten times the context: time": far / near,
+        "ten times the context: bytes": read_by(target, 10 * args.context) / read_by(target, args.context),
+        "ten times the queue: scheduling time": time_scheduling(10_000) / time_scheduling(1000),
+    }
+    args.output.mkdir(parents=True, exist_ok=True)
+    (args.output / "steps.json").write_text(json.dumps(report, indent=1))
+    axes = subplots(1)
+    for index, part in enumerate(PARTS):
+        below = [1000 * sum(step[other] for other in PARTS[:index]) for step in steps.values()]
+        axes.bar(list(steps), [1000 * step[part] for step in steps.values()], bottom=below, label=part)
+    axes.axhline(1000 * read_by(target, args.context) / bandwidth, color="black", label="reading the target once")
+    axes.set(title="Where a step's time goes, one client", xlabel="drafts", ylabel="ms")
+    axes.legend()
+    save(args.output / "steps.png")
+    print(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    main()
