@@ -27,7 +27,7 @@ PARTS = ("verify", "draft", "host")
 
 
 def time_steps(engine: Engine, prompt: list[int], lengths: range, rounds: int) -> dict[int, dict[str, float]]:
-    """Median seconds by draft length. The lengths take turns, so that a change in the machine's speed hits all alike."""
+    """Median seconds by draft length. The lengths take turns, so that the machine's noise hits all alike."""
     control, seen, samples = engine.scheduler.draft_length, [], defaultdict(list)
     control.observe = lambda plan, results, timing: seen.append((plan.rows[0], results[0], timing))
     engine.add(Request("timed", prompt, SamplingParams(temperature=0, max_tokens=None, ignore_eos=True)))

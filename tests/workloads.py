@@ -89,7 +89,7 @@ def run(engine, requests, rng=None):
     return answers
 
 
-def check_one_answer(target, draft, backend, seeds, count=10, max_len=96, longest_output=40, precision=FP8):
+def check_one_answer(target, draft, backend, seeds, count=10, max_len=96, longest_output=40, precision=FP8, **fixed):
     """Compare each request in a mix with itself alone and unspeculated. Returns counts of what happened."""
     common = dict(backend=backend, max_model_len=max_len, **precision)
     plain = LLM(target, spec_method="none", enable_prefix_caching=False, max_num_seqs=1, **common).engine
@@ -97,7 +97,7 @@ def check_one_answer(target, draft, backend, seeds, count=10, max_len=96, longes
     for seed in seeds:
         rng = random.Random(seed)
         requests = draw_requests(rng, count, plain.vocab_size, max_len * 2 // 3, longest_output)
-        options = draw_options(rng, draft, max_len)
+        options = draw_options(rng, draft, max_len) | fixed
         engine = LLM(target, **options, **common).engine
         expected, found = run(plain, requests), run(engine, requests, rng)
         for request in requests:
