@@ -30,9 +30,9 @@ def test_fp8_head_and_bf16_attention_products(target, draft):
 
 def test_smollm(tmp_path):
     (tmp_path / "draft").symlink_to(locate(tiny.SMOL))  # under another name it gets an FP8 head, and so errs at times
-    crowded = dict(block_size=16, num_gpu_blocks_override=8, max_num_seqs=8, enable_prefix_caching=True, spec_tokens=3)
+    crowded = dict(block_size=16, num_gpu_blocks_override=9, max_num_seqs=8, enable_prefix_caching=True, spec_tokens=3)
     events = workloads.check_one_answer(
-        tiny.SMOL, str(tmp_path / "draft"), "cpu", [31], count=12, max_len=64, **crowded
+        tiny.SMOL, str(tmp_path / "draft"), "cpu", [31], count=10, max_len=80, longest_output=70, **crowded
     )
     assert set(+events) >= EVENTS
 
