@@ -168,7 +168,7 @@ def main(
     models: Annotated[list[str], typer.Argument(help=f"Checkpoint folders, or any of {', '.join(NAMED)}.")],
     bf16: Annotated[bool, typer.Option("--bf16", help="Tune BF16 weights and cache instead of FP8.")] = False,
     fp8_head: Annotated[bool, typer.Option("--fp8-head", help="Tune an FP8 head, as every draft has.")] = False,
-    fp8_attention: Annotated[bool, typer.Option("--fp8-attention", help="Tune FP8 products in attention.")] = False,
+    fp8_attention: Annotated[bool, typer.Option(help="Tune FP8 products in attention, as `serve` does.")] = True,
 ) -> None:
     try:
         configs = [NAMED.get(name) or read_json(Path(name) / "config.json") for name in models]
