@@ -146,6 +146,7 @@ def _parser() -> argparse.ArgumentParser:
         for f in fields(kind):
             if f.name not in ("model", "speculative"):
                 default = f"(default: {f.default})" if type(f.default) in (int, float, str) and f.default else ""
+                default = "(default: on)" if f.default is True else default
                 text = f"{HELP.get(f.name, '')} {default}".strip()
                 group.add_argument("--" + f.name.replace("_", "-"), help=text or None, **_how_to_read(f))
     for name in HARMLESS_SWITCHES:

@@ -74,9 +74,11 @@ def serve(config: EngineConfig, options: ServerOptions) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the loading thread cannot be interrupted
     server = Server(load, options, config.model)
     gc.freeze()  # a full collection would walk all that torch and transformers imported, and pause every stream
+    gc.set_threshold(50_000)  # updates wait a few steps for their chunk; frequent collections would only walk them
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)  # uvicorn raises the signal again once it has drained
     server.serve_until_stopped()
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
 
 
 def _bind(options: ServerOptions) -> socket.socket:

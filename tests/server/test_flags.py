@@ -134,6 +134,6 @@ def test_sigterm_lets_a_stream_finish(target, draft):
                 process.send_signal(signal.SIGTERM)
                 data = reply.read()
             assert b'"finish_reason":"length"' in data and data.endswith(b"[DONE]\n\n")
-            assert process.wait(60) == 0 and "Traceback" not in process.stderr.read()
+            assert not re.search("Traceback|leaked", process.stderr.read()) and process.wait(60) == 0
         finally:
             process.kill()
