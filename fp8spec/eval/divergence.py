@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +98,12 @@ class Passage:
     baseline: Table
     ideal: Table  # the baseline under correct FP8 rounding
     candidate: Table
+    first: int  # the positions before it are those of an earlier passage, and must not count twice
+
+
+def shared_start(ids: tuple[int, ...], earlier: Sequence[tuple[int, ...]]) -> int:
+    """How many tokens repeat the start of an earlier passage, as a chat template's system prompt does."""
+    return max((sum(1 for _ in takewhile(bool, map(int.__eq__, ids, other))) for other in earlier), default=0)
 
 
 def assess(passages: list[Passage], suite: Suite, encoder: Encoder) -> Findings:
@@ -161,7 +167,8 @@ def _blocks(index: int, passage: Passage, boundary: int) -> list[dict[str, Any]]
         "baseline_logprob": passage.baseline["logprob"],
         "candidate_logprob": passage.candidate["logprob"],
     }
-    edges = [*range(0, min(boundary, length), BLOCK), *range(boundary, length, BLOCK), length]
+    first = passage.first
+    edges = [*range(first, min(boundary, length), BLOCK), *range(max(first, boundary), length, BLOCK), length]
     return [
         {"passage": index, "position": start, "tokens": end - start}
         | {key: values[start:end].sum().item() for key, values in terms.items()}
@@ -173,7 +180,11 @@ def _worst(passages: list[Passage], encoder: Encoder) -> list[Contrast]:
     def choice(token: Tensor, logprob: Tensor) -> str:
         return f"{encoder.tokenizer.decode([int(token)])!r} with probability {float(logprob.exp()):.2f}"
 
-    places = [(kl, i, at) for i, p in enumerate(passages) for at, kl in enumerate(p.candidate["kl"].tolist())]
+    places = [
+        (kl, i, at)
+        for i, p in enumerate(passages)
+        for at, kl in enumerate(p.candidate["kl"][p.first :].tolist(), p.first)
+    ]
     return [
         Contrast(
             f"passage {i}, position {at}: KL {kl:.2f}",

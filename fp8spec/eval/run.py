@@ -214,8 +214,16 @@ class _Run:
 
         if self.texts:
             text = journal.through("candidate: text", scope, self.texts, read)
-            passages = [divergence.Passage(ids, reference.text[ids], reference.ideal[ids], text[ids]) for ids in text]
-            passages.sort(key=lambda passage: self.texts.index(passage.ids))
+            passages = [
+                divergence.Passage(
+                    ids,
+                    reference.text[ids],
+                    reference.ideal[ids],
+                    text[ids],
+                    divergence.shared_start(ids, self.texts[:i]),
+                )
+                for i, ids in enumerate(self.texts)
+            ]
             findings.extend(divergence.assess(passages, self.suite, self.encoder))
             self.engine_kl = float(text[self.longest]["kl"][: diagnosis.TOKENS].mean())
         for task in self.tasks:

@@ -206,6 +206,12 @@ def test_tasks(judge, data, rows, target, fp8):
     assert report["worst"][0]["prompt"].startswith("Q: ")
 
 
+def test_a_shared_start_counts_once(judge, tmp_path):
+    (tmp_path / "text.json").write_text(json.dumps(["1" * 40 + "2" * 10, "1" * 40 + "3" * 10, "1" * 20]))
+    blocks = judge(text=dict(source="text.json"))["items"]["text"]
+    assert [(b["passage"], b["position"], b["tokens"]) for b in blocks] == [(0, 0, 32), (0, 32, 17), (1, 40, 9)]
+
+
 def test_the_page_escapes_text_and_loads_nothing(judge, tmp_path):
     (tmp_path / "text.txt").write_text("<script><img src=x>" * 8)
     assert any("<img" in item["prompt"] for item in judge(text=dict(source="text.txt"))["worst"])
