@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -98,7 +98,7 @@ class Scene:
         for slot, sequence, stored, pages in zip(self.slots, sequences, self._stored, shuffled, strict=True):
             state.pages[slot, : len(pages)] = design.first_page + pages
             _admit(state, slot, sequence, stored, design.vocab)
-        self.state = State(**{name: t if t is None else t.to(kernels.device) for name, t in vars(state).items()})
+        self.state = replace(state, **{name: t.to(kernels.device) for name, t in vars(state).items() if t is not None})
 
     def plan(self, chunks: list[int] | None = None, room: int = 0, spare: int = 0) -> Shape:
         """Upload one row for each sequence, as a scheduler would, and return the target's bounds.

@@ -15,8 +15,8 @@ Call = Callable[[], object]
 def scaled_mm(kernels: Kernels, weight: Weight, tokens: int) -> Call:
     """With a scale for each token and each output, like ours. Rounding the input is not timed on either side."""
     x, w = (_filled(kernels, kernels.fp8.dtype, rows, weight.inputs) for rows in (tokens, weight.outputs))
-    scales = (_filled(kernels, torch.float32, *shape) for shape in ((tokens, 1), (1, weight.outputs)))
-    return partial(torch._scaled_mm, x, w.T, *scales, out_dtype=torch.bfloat16)
+    x_scales, w_scales = (_filled(kernels, torch.float32, *shape) for shape in ((tokens, 1), (1, weight.outputs)))
+    return partial(torch._scaled_mm, x, w.T, x_scales, w_scales, out_dtype=torch.bfloat16)
 
 
 def bf16_matmul(kernels: Kernels, weight: Weight, tokens: int) -> Call:

@@ -36,7 +36,11 @@ LAYER_FAULTS = {
         "(lines @ block.double().T).float()",
         "sum((a @ b.double().T).float() for a, b in zip(*(t.chunk(1 + count // 16, 1) for t in (lines, block))))",
     ),
-    "capture runs its work": ("replay: a recorded step follows the tables", "        return work", "        return work() or work"),
+    "capture runs its work": (
+        "replay: a recorded step follows the tables",
+        "        return work",
+        "        return work() or work",
+    ),
 }
 SAMPLING_FAULTS = {
     "temperature ignored": ("head: greedy and temperature", "scores.double() / temperature", "scores.double()"),

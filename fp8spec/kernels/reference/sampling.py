@@ -111,7 +111,8 @@ def uniform(seed: tuple[int, int], tokens: int, position: int, stream: int) -> T
 def philox(counter: tuple[np.ndarray | int, ...], key: tuple[int, int]) -> tuple[np.ndarray, ...]:
     """Philox4x32-10 (Salmon et al., 2011): four random words for four words of counter."""
     low = 0xFFFFFFFF
-    c0, c1, c2, c3 = (word.astype(np.uint64) for word in np.broadcast_arrays(*map(np.atleast_1d, counter)))
+    words: list[np.ndarray] = [np.atleast_1d(word).astype(np.uint64) for word in counter]
+    c0, c1, c2, c3 = words
     k0, k1 = key
     for _ in range(10):
         a, b = c0 * 0xD2511F53, c2 * 0xCD9E8D57
