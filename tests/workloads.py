@@ -10,6 +10,21 @@ from fp8spec.request import Request
 FP8 = dict(quantization="fp8", kv_cache_dtype="fp8")
 
 
+class Ladder:
+    """A stand-in for a grammar: each token rules out part of the vocabulary for the next."""
+
+    def __init__(self):
+        self.last = 0
+
+    def fill_masks(self, drafts, masks):
+        for line, token in enumerate([self.last, *drafts]):
+            masks[line] = ~(0x01010101 << token % 4)
+
+    def advance(self, token):
+        assert token % 8 != self.last % 4
+        self.last = token
+
+
 def draw_params(rng, vocab, longest):
     def sometimes(*values):
         return rng.choice(values) if rng.random() < 0.2 else None
@@ -75,7 +90,8 @@ def run(engine, requests, rng=None):
     pending, doomed = list(reversed(requests)), []
     while pending or engine.busy:
         while pending and (not engine.busy or (rng and rng.random() < 0.5)):
-            engine.add(request := pending.pop())
+            request = pending.pop()
+            engine.add(replace(request, constraint=Ladder() if request.params.seed % 8 == 0 else None))
             if rng and rng.random() < 0.15:
                 doomed.append(f"doomed {request.id}")
                 engine.add(replace(request, id=doomed[-1]))

@@ -4,6 +4,7 @@ import json
 import threading
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import llguidance
@@ -28,31 +29,37 @@ Grammar = list[dict[str, Any]]
 
 
 class GrammarConstraint:
-    def __init__(self, matcher: LLMatcher, end_tokens: Collection[int]) -> None:
-        self._matcher, self._end_tokens = matcher, end_tokens
+    def __init__(self, start: LLMatcher, end_tokens: Collection[int]) -> None:
+        self._start, self._end_tokens = start, end_tokens
 
     def copy(self) -> "GrammarConstraint":
-        return GrammarConstraint(self._matcher.deep_copy(), self._end_tokens)
+        """Another sequence, at the grammar's start."""
+        return GrammarConstraint(self._start, self._end_tokens)
+
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        return self._start.deep_copy()  # on first use, so that queued sequences take no memory
 
     def fill_masks(self, drafts: Sequence[int], masks: np.ndarray) -> None:
-        taken = 0
-        fill_next_token_bitmask(self._matcher, masks, 0)
-        for token in drafts:
-            if not int(masks[taken, token // 32]) >> token % 32 & 1:
+        _fill(self._matcher, masks, 0)
+        # Drafts are walked on a copy: llguidance cannot roll back every lexeme, nor recover from hitting a limit.
+        ahead = self._matcher.deep_copy() if drafts else self._matcher
+        for line, token in enumerate(drafts):
+            if not int(masks[line, token // 32]) >> token % 32 & 1:
                 break
-            if token in self._end_tokens:  # with ignore_eos, the sequence goes on from the same state
-                masks[taken + 1 : len(drafts) + 1] = masks[taken]
-                break
-            self._matcher.consume_token(token)
-            taken += 1
-            fill_next_token_bitmask(self._matcher, masks, taken)
-        self._matcher.rollback(taken)
-        if self._matcher.is_error():  # it hit a limit of llguidance; with nothing allowed, the engine fails the request
-            masks[: len(drafts) + 1] = 0
+            if token not in self._end_tokens:  # with ignore_eos, the sequence goes on from the same state
+                ahead.consume_token(token)
+            _fill(ahead, masks, line + 1)
 
     def advance(self, token: int) -> None:
         if token not in self._end_tokens:
             self._matcher.consume_token(token)
+
+
+def _fill(matcher: LLMatcher, masks: np.ndarray, line: int) -> None:
+    fill_next_token_bitmask(matcher, masks, line)
+    if matcher.is_error():  # it hit a limit of llguidance; with nothing allowed, the engine fails the request
+        masks[line] = 0
 
 
 class Compiler:

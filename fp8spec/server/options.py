@@ -9,6 +9,7 @@ MAX_BODY_BYTES = 32 * 2**20
 MAX_CHOICES = 128  # n
 MAX_SEQUENCES = 4096  # prompts times n
 MAX_PROMPT_TOKENS = 2**25  # over all sequences of a request
+MAX_SCORED_TOKENS = 2**20  # the same, when their logprobs are asked for
 MAX_TEXT_CHARS = 2**23  # of one text; tokenizing takes over a hundred bytes for each
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024

@@ -15,7 +15,7 @@ from pydantic_core import from_json
 from fp8spec.errors import Fp8SpecError, RequestError
 from fp8spec.request import Request, SamplingParams, choices
 from fp8spec.server import grammar
-from fp8spec.server.options import MAX_PROMPT_TOKENS, MAX_SEQUENCES, MAX_TEXT_CHARS, ServerOptions
+from fp8spec.server.options import MAX_PROMPT_TOKENS, MAX_SCORED_TOKENS, MAX_SEQUENCES, MAX_TEXT_CHARS, ServerOptions
 from fp8spec.server.parsers import (
     END_THINK,
     REQUIRED_FORMAT,
@@ -213,8 +213,9 @@ class Preparer:
         wanted: tuple[grammar.Grammar, str] | None,
         thinking: Thinking = "over",
     ) -> list[Request]:
-        if sum(map(len, prompts)) * body.n > MAX_PROMPT_TOKENS:
-            raise RequestError(f"prompt tokens times n is over {MAX_PROMPT_TOKENS}", "prompt")
+        most = MAX_PROMPT_TOKENS if params.prompt_logprobs is None else MAX_SCORED_TOKENS
+        if sum(map(len, prompts)) * body.n > most:
+            raise RequestError(f"prompt tokens times n is over {most}", "prompt")
         key, singles = uuid.uuid4().hex, choices(params)
         for prompt in prompts:
             self.engine.check(Request(key, prompt, singles[0]))

@@ -158,8 +158,10 @@ class Worker:
             if isinstance(order, str):
                 engine.abort(order)
             else:
+                self._step_began = time.monotonic()
                 for request in order:
                     engine.add(request)
+                self._step_began = None
         return True
 
     def _collect(self) -> None:

@@ -73,6 +73,8 @@ def test_generation_config_gives_defaults_and_end_tokens(tmp_path, target, llm):
         dict(top_k=1.5),
         dict(min_tokens=17),
         dict(stop=[""]),
+        dict(stop=[1]),
+        dict(stop_token_ids=[1] * 1025),
         dict(logprobs=21),
         dict(logit_bias={999: 1.0}),
         dict(allowed_token_ids=[]),

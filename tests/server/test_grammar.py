@@ -125,6 +125,20 @@ def test_concurrent_schemas_equal_plain_decoding(real, plain):
     assert real.metric("vllm:spec_decode_num_accepted_tokens_total") > before[0]
 
 
+@pytest.mark.parametrize(
+    ("wanted", "options"),
+    [
+        ({"regex": "(ab)*"}, {"ignore_eos": True, "allowed_token_ids": [2, 67, 68]}),  # drafts go on past an end token
+        ({"grammar": 'start: a "!"\na[max_tokens=6]: /[a-z]+/'}, {}),  # llguidance cannot roll this lexeme back
+    ],
+)
+def test_awkward_grammars_equal_plain_decoding(real, plain, wanted, options):
+    before = real.metric("vllm:spec_decode_num_accepted_tokens_total")
+    body = {"structured_outputs": wanted, "temperature": 2, "seed": 0, "n": 8, "max_tokens": 20} | options
+    assert real.complete(**body)["choices"] == plain.complete(**body)["choices"]
+    assert real.metric("vllm:spec_decode_num_accepted_tokens_total") > before
+
+
 def test_ignore_eos_past_the_end_of_a_grammar(real):
     reply = real.complete(structured_outputs={"choice": ["ab"]}, ignore_eos=True, max_tokens=9)
     assert (reply["choices"][0]["text"], reply["usage"]["completion_tokens"]) == ("ab", 9)
