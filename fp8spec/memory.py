@@ -1,5 +1,6 @@
 """The memory plan: what goes on the device, worked out before anything is allocated."""
 
+import gc
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,8 @@ class Device:
     @staticmethod
     def measure(device: torch.device) -> "Device":
         if device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()  # or what an earlier engine left in torch's cache counts as used
             free, total = torch.cuda.mem_get_info(device)
             return Device(torch.cuda.get_device_name(device), True, total, free)
         free = total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -44,20 +44,27 @@ class Runner:
         self.step = Step(target, drafter, setup.allocate_state(kernels.device))
         self.stream = GpuStream(kernels.device) if kernels.device.type == "cuda" else HostStream()
         self.upload = Uploader(self.step.state, self.stream, limits.page_size)
-        # Kernels skip dead lines, so padding is nearly free and a few coarse buckets do.
-        self._row_buckets = sorted({min(4**i, limits.sequences) for i in range(10)})
+        # Kernels skip dead lines, so padding is nearly free. But tiles are chosen by the bounds, so keep those close.
+        self._row_buckets = sorted({min(2**i, limits.sequences) for i in range(20)})
         self._draft_buckets = sorted({min(k, limits.drafts) for k in (0, 1, 2, 3, 5, 8, MAX_DRAFTS)})
         self.graphs: dict[tuple[str, StepShape], Callable[[], None]] = {}
         self._capturing = not config.enforce_eager
 
     def warm_up(self) -> None:
-        """Compile and capture every decode shape on padding alone, the largest first so that the rest fit its memory."""
+        """Compile and capture every decode shape on padding alone, the largest first: the rest fit its memory."""
         for rows, drafts, stored in product(self._row_buckets[::-1], self._draft_buckets[::-1], (True, False)):
-            shape = self._decode_shape(rows, drafts, drafts > 0 and self.limits.draft_len > 0, stored)
+            if stored and drafts == self.limits.drafts:
+                log.info("warming up for %d rows; the first start on a machine also compiles the kernels", rows)
+            shape = self._decode_shape(rows, drafts, stored)
             self.upload.plan(Plan(), shape.target.rows)
-            if drafts:
+            if self.step.drafter:
                 self._run(self.step.draft, shape, True)
             self._run(self.step.verify, shape, True)
+        self.upload.plan(Plan(), 1)  # prompts get no graphs, but their kernels should not compile during a request
+        for tokens, stored in product({min(2**i, self.limits.tokens) for i in range(4, 20)}, (True, False)):
+            prompt = Shape(1, tokens, 1, tokens, stored)
+            self.step.draft(shape := StepShape(prompt, prompt, 0))
+            self.step.verify(shape)
 
     def launch(self, plan: Plan) -> Callable[[], Results]:
         """Queue a step. Returns what waits for its results."""
@@ -68,7 +75,8 @@ class Runner:
         for _, sequence in guided:
             self.upload.masks(sequence, [])
         start = stream.mark()
-        steady = not (shape.draft or shape.drafts) or self._run(self.step.draft, shape, regular)
+        drafting = any(row.draft_feed or row.drafts for row in rows)
+        steady = not drafting or self._run(self.step.draft, shape, regular)
         drafted = stream.mark()
         if guided and shape.drafts:  # only the host knows what may follow each draft
             (table,) = stream.fetch([state.rows[: len(rows)]])()
@@ -97,18 +105,18 @@ class Runner:
         drafts, draft_feed = max(row.drafts for row in rows), max(row.draft_feed for row in rows)
         stored = any(row.sequence.stored for row in rows)
         if draft_feed <= 2 and all(row.decodes for row in rows):
-            return self._decode_shape(len(rows), drafts, draft_feed > 0, stored), True
+            return self._decode_shape(len(rows), drafts, stored), True
         lengths = [row.feed + row.drafts for row in rows]
         samples = max(sum(row.samples + row.drafts for row in rows), 1)
         draft = Shape(len(rows), sum(row.draft_feed for row in rows), len(rows), draft_feed, stored)
         target = Shape(len(rows), sum(lengths), samples, max(lengths), stored)
         return StepShape(target, draft if draft_feed else None, drafts), False
 
-    def _decode_shape(self, rows: int, drafts: int, draft_pass: bool, stored: bool) -> StepShape:
+    def _decode_shape(self, rows: int, drafts: int, stored: bool) -> StepShape:
         rows = next(bucket for bucket in self._row_buckets if bucket >= rows)
         drafts = next(bucket for bucket in self._draft_buckets if bucket >= drafts)
         tokens = min(rows * (drafts + 1), self.limits.samples)
-        draft = Shape(rows, 2 * rows, rows, 2, stored) if draft_pass else None
+        draft = Shape(rows, 2 * rows, rows, 2, stored) if self.limits.draft_len else None
         return StepShape(Shape(rows, tokens, tokens, drafts + 1, stored), draft, drafts)
 
     def _run(self, phase: Callable[[StepShape], None], shape: StepShape, regular: bool) -> bool:
