@@ -46,7 +46,7 @@ def one_layer(
     *,
     fp8: bool,
     fp8_head: bool = False,
-    fp8_products: bool = False,
+    fp8_products: bool = True,
 ) -> Model:
     """A model with dummy weights, cut to one layer. With `fp8`, both its weights and its cache are FP8."""
     spec = ModelSpec.parse(config | {"num_hidden_layers": 1}, "config", Quantization(fp8=fp8, kv_scales=fp8))
@@ -87,7 +87,7 @@ def launches(target: str) -> list[Launch]:
 
     draft, default = build("llama-3.2-1b", fp8_head=True), build("llama-3.1-70b")
     models = [draft, build("llama-3.1-8b"), default, build("llama-3.1-70b", fp8=False)]
-    models += [build(name, fp8_head=True, fp8_products=True) for name in ("llama-3.1-8b", "llama-3.1-70b")]
+    models += [build(name, fp8_head=True, fp8_products=False) for name in ("llama-3.1-8b", "llama-3.1-70b")]
     coupled, standard = (allocate_state(default, 1024, 2048, standard) for standard in (False, True))
 
     def run(model: Model, state: State, shape: Shape) -> None:

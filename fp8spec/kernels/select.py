@@ -51,5 +51,6 @@ def _triton() -> Kernels:
     except ModuleNotFoundError as error:
         raise Fp8SpecError(f"the triton back end needs the Triton that a GPU build of torch brings: {error}") from error
     if interpreted:
+        log.warning("TRITON_INTERPRET is set; without tests/triton/shim.py, the interpreter gets FP8 and BF16 wrong")
         return TritonKernels("gfx942", "cpu")
     return TritonKernels(gpu_target(), torch.device("cuda", torch.cuda.current_device()))

@@ -65,7 +65,9 @@ class TritonKernels:
         # Graphs never run at once and leave their results in `State`, so they can share their scratch.
         self._pool = self._pool or torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+        # When a capture fails, torch leaves its own stream current. The outer block puts ours back.
+        ours = torch.cuda.stream(torch.cuda.current_stream())
+        with ours, torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
             work()
         return graph.replay
 
