@@ -7,7 +7,7 @@ from setuptools import Extension, setup
 
 COMMON = ["-std=c++17", "-O3", "-g0", "-pthread", "-fvisibility=hidden", "-fopenmp-simd", "-Wno-psabi"]
 # No fusing or reordering, which would make a token's result depend on its batch. The rest only helps loops vectorize.
-COMMON += ["-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno", "-fno-strict-aliasing"]
+COMMON += ["-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"]
 ISAS = {"portable": []}
 if platform.machine() in ("x86_64", "AMD64"):
     ISAS["avx2"] = ["-mavx2", "-mfma"]

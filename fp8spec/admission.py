@@ -30,11 +30,14 @@ class Admission:
             )
         if params.n != 1:
             raise RequestError("a request makes one sequence; split it with `choices`", "n")
+        if not isinstance(request.cache_salt, str | None):
+            raise RequestError("cache_salt must be text", "cache_salt")
         self._check_ids("prompt", prompt)
-        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
-            self._check_ids(name, list(getattr(params, name) or ()))
-        if len(params.logit_bias or ()) > MAX_BIASES:
-            raise RequestError(f"logit_bias may have at most {MAX_BIASES} entries", "logit_bias")
+        longest = {"logit_bias": MAX_BIASES, "stop_token_ids": MAX_BIASES, "allowed_token_ids": self.setup.target.vocab}
+        for name, most in longest.items():
+            if len(ids := list(getattr(params, name) or ())) > most:
+                raise RequestError(f"{name} may have at most {most} entries", name)
+            self._check_ids(name, ids)
         most = min(self.setup.config.max_logprobs, self.setup.target.vocab)
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > most:
@@ -53,8 +56,10 @@ class Admission:
 
     def _check_ids(self, name: str, ids: list[int]) -> None:
         vocab = self.setup.target.vocab
+        if set(map(type, ids)) <= {int} and min(ids, default=0) >= 0 and max(ids, default=0) < vocab:
+            return  # quickly, since the engine's thread checks each of a request's choices again
         for token in ids:
-            if not (type(token) is int or isinstance(token, Integral)) or not 0 <= token < vocab:
+            if not isinstance(token, Integral) or not 0 <= int(token) < vocab:
                 raise RequestError(
                     f"{name} has token id {token!r}, which is out of vocabulary (0 to {vocab - 1})", name
                 )
@@ -73,7 +78,7 @@ class Admission:
             if self.setup.tokenizer is None:
                 raise RequestError("bad_words need a tokenizer", "bad_words")
             for text in (word.lstrip(), " " + word.lstrip()):  # as it starts a text, and as it follows a word
-                ids = self.setup.tokenizer.encode(text, add_special_tokens=False)
+                ids = self.setup.tokenizer.encode_word(text)
                 self._check_ids("bad_words", ids)
                 if not 0 < len(ids) <= Ban.WIDTH - Ban.PREFIX + 1:
                     raise RequestError(f"a bad word must have 1 to {Ban.WIDTH - Ban.PREFIX + 1} tokens", "bad_words")

@@ -83,8 +83,8 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         _check_fields(self, may_be_zero={"max_logprobs", "seed"})
-        if not 0 < self.gpu_memory_utilization <= 1:
-            raise Fp8SpecError(f"gpu_memory_utilization is {self.gpu_memory_utilization}; it must be in (0, 1]")
+        if not isinstance(self.gpu_memory_utilization, int | float) or not 0 < self.gpu_memory_utilization <= 1:
+            raise Fp8SpecError(f"gpu_memory_utilization is {self.gpu_memory_utilization!r}; it must be in (0, 1]")
         if self.block_size not in (None, 16, 32, 64, 128, 256):
             raise Fp8SpecError(f"block_size is {self.block_size}; it must be 16, 32, 64, 128 or 256")
 
@@ -96,5 +96,5 @@ def _check_fields(config: Any, may_be_zero: set[str]) -> None:
             raise Fp8SpecError(f"{f.name} is {value!r}; it must be one of {', '.join(get_args(f.type))}")
         if f.type in (int, int | None) and value is not None and (type(value) is not int or value < least):
             raise Fp8SpecError(f"{f.name} is {value!r}; it must be a whole number of at least {least}")
-        if f.type in (str, str | None) and not isinstance(value, f.type):
+        if f.type in (str, str | None) and not isinstance(value, str | None):
             raise Fp8SpecError(f"{f.name} is {value!r}; it must be text")

@@ -14,7 +14,7 @@ from fp8spec.kernels.select import select_kernels
 from fp8spec.memory import Device
 from fp8spec.output import Output
 from fp8spec.plan import Fault, Row
-from fp8spec.request import Request, Stats, TokenLogprobs, Update
+from fp8spec.request import Request, SamplingParams, Stats, TokenLogprobs, Update
 from fp8spec.runner import Results, Runner
 from fp8spec.scheduler.draft_length import AdaptiveLength, FixedLength
 from fp8spec.scheduler.scheduler import Scheduler
@@ -50,6 +50,11 @@ class Engine:
         defaults = {key: setup.generation.get(key) for key in _DEFAULTS}
         defaults["max_tokens"] = setup.generation.get("max_new_tokens")
         self.sampling_defaults: dict[str, Any] = {key: value for key, value in defaults.items() if value is not None}
+        try:
+            SamplingParams(**self.sampling_defaults)
+        except RequestError as error:
+            log.warning("the sampling defaults in generation_config.json are invalid, and are not used: %s", error)
+            self.sampling_defaults = {}
 
         drafts = setup.limits.drafts
         adaptive = drafts and config.speculative.num_speculative_tokens is None

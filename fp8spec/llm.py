@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import count
+from numbers import Integral
 from os import PathLike, fspath
 from typing import Any
 
@@ -90,12 +91,12 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """A prompt is text, a list of token ids, or a dict with `prompt` or `prompt_token_ids`."""
-        single = isinstance(prompts, str | Mapping) or (len(prompts) > 0 and isinstance(prompts[0], int))
+        single = isinstance(prompts, str | Mapping) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
         listed: list[Any] = [prompts] if single else list(prompts)
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         each = [params] * len(listed) if isinstance(params, SamplingParams) else list(params)
-        if len(each) != len(listed):
-            raise RequestError(f"{len(listed)} prompts need as many sampling params, not {len(each)}")
+        if len(each) != len(listed) or not all(isinstance(options, SamplingParams) for options in each):
+            raise RequestError(f"give one SamplingParams, or a list with one for each of the {len(listed)} prompts")
         results, targets = [], {}
         try:
             for prompt, options in zip(listed, each, strict=True):
@@ -180,6 +181,8 @@ class LLM:
 
 
 def _flatten(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(message, Mapping):
+        raise RequestError("each message must be a dict with a role and content", "messages")
     parts = message.get("content")
     if not isinstance(parts, list):
         return message

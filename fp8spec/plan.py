@@ -87,7 +87,7 @@ class Fault(IntEnum):
 
 
 class Policy(IntEnum):
-    """Lines of `State.policy` (float32, BINS wide). A draft's odds are the product of ACCEPTANCE over its run so far."""
+    """Lines of `State.policy` (float32, BINS wide). A draft's odds are the product of ACCEPTANCE up to it."""
 
     ACCEPTANCE = 0  # by confidence bin
     KEEP = 1  # by index in the run: the draft is verified if its odds are at least this

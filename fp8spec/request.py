@@ -55,20 +55,21 @@ class SamplingParams:
         self._check("min_tokens", Integral, 0, math.inf if self.max_tokens is None else self.max_tokens)
         if 0 < self.temperature < 0.01:  # as vLLM does
             self.temperature = 0.01
-        if "" in self.stop_strings:
-            raise RequestError("stop cannot contain an empty string", "stop")
+        if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
+            raise RequestError("stop must be text, and cannot contain an empty string", "stop")
         if self.stop_strings and not self.detokenize:
             raise RequestError("stop strings need detokenize=True", "stop")
-        if any(not word.strip() for word in self.bad_words or ()):
-            raise RequestError("bad_words cannot contain an empty string", "bad_words")
+        if isinstance(self.bad_words, str) or not all(isinstance(w, str) and w.strip() for w in self.bad_words or ()):
+            raise RequestError("bad_words must be a list of words, none of them empty", "bad_words")
         if self.allowed_token_ids is not None and not self.allowed_token_ids:
             raise RequestError("allowed_token_ids cannot be empty", "allowed_token_ids")
-        if any(math.isnan(value) for value in (self.logit_bias or {}).values()):
+        if any(not isinstance(value, Real) or math.isnan(value) for value in (self.logit_bias or {}).values()):
             raise RequestError("logit_bias values must be numbers", "logit_bias")
 
     def _check(self, name: str, kind: type, low: float, high: float = math.inf, above: bool = False) -> None:
         value: Any = getattr(self, name)
-        if not isinstance(value, kind) or not low <= value <= high or value == math.inf or (above and value == low):
+        right_kind = isinstance(value, kind)
+        if not right_kind or not low <= value <= high or value == math.inf or (above and value == low):
             bounds = f"{'above' if above else 'at least'} {low}" + (f" and at most {high}" if high < math.inf else "")
             noun = "a whole number" if kind is Integral else "a number"
             raise RequestError(f"{name} must be {noun} {bounds}, got {value!r}", name)

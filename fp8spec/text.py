@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ class Tokenizer:
         self.special_ids = {i for i, token in added.items() if token.special} | set(self.hf.all_special_ids)
         self._bytes = {i: token.content.encode() for i, token in added.items()}
         self._byte_level = "ByteLevel" in repr(self.hf.backend_tokenizer.decoder)
+        self.encode_word = lru_cache(1024)(partial(self.encode, add_special_tokens=False))
 
     @cached_property
     def pieces(self) -> dict[int, str]:
@@ -55,6 +56,8 @@ class Tokenizer:
                 self._bytes[token] = b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in piece)
             elif match := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
                 self._bytes[token] = bytes.fromhex(match[1])
+            elif self.hf.backend_tokenizer.decoder is None:  # such a tokenizer joins its pieces with spaces
+                self._bytes[token] = f" {piece}".encode()
             else:  # decoders strip the space that starts a text, so put something before it
                 self._bytes[token] = self.hf.backend_tokenizer.decoder.decode(["a", piece])[1:].encode()
         return self._bytes[token]

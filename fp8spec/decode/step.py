@@ -17,6 +17,7 @@ class Drafter(Protocol):
 
     def observe(self, hidden: Tensor, batch: Batch) -> None:
         """See the target's residual stream after verification, for drafters that build on it."""
+        return None
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class Uploader:
             sequence.request.constraint.fill_masks(drafts, masks)
         if ids := sequence.request.params.allowed_token_ids:
             allowed = np.zeros(32 * masks.shape[1], bool)
-            allowed[ids] = True
+            allowed[list(ids)] = True
             masks &= np.packbits(allowed, bitorder="little").view(np.int32)
         self._write(self.state.masks[sequence.slot], masks)
 

@@ -1,11 +1,14 @@
 """Finding a Hugging Face checkpoint, and reading its files."""
 
 import json
+import sys
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -25,7 +28,8 @@ def locate(model: str, revision: str | None = None, weights: bool = True) -> Pat
         raise Fp8SpecError(f"model folder {model} does not exist")
     patterns = _SMALL_FILES + (["model*.safetensors", "draft/model*.safetensors"] if weights else [])
     try:
-        return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=patterns))
+        with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
+            return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the hub's client raises its own, httpx's and the system's errors
         cause = str(error).strip().partition("\n")[0]
         raise Fp8SpecError(f"model {model!r} is not a folder, and the hub did not provide it: {cause}") from error

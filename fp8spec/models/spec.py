@@ -109,8 +109,8 @@ class ModelSpec:
         stretched = rope["original_max_position_embeddings"] * rope["factor"] if rope["rope_type"] == "yarn" else 0
         window = getattr(config, "sliding_window", None) or 0
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-        biased = ("qkv", "out") if getattr(config, "attention_bias", False) else ()
-        biased += ("gate_up", "down") if getattr(config, "mlp_bias", False) else ()  # type: ignore[assignment]
+        switches = {"attention_bias": ("qkv", "out"), "mlp_bias": ("gate_up", "down")}
+        biased = tuple(matrix for key, matrices in switches.items() if getattr(config, key, 0) for matrix in matrices)
         return ModelSpec(
             layers=config.num_hidden_layers,
             hidden=config.hidden_size,
@@ -126,7 +126,8 @@ class ModelSpec:
             frequencies=tuple(frequencies.tolist()),
             rope_gain=gain,
             quantization=quantization or Quantization.parse(raw.get("quantization_config"), source),
-            **{"biased": biased} | ARCHITECTURES[kind],
+            biased=ARCHITECTURES[kind].get("biased", biased),
+            qk_norm=ARCHITECTURES[kind].get("qk_norm", False),
         )
 
     def shapes(self, matrix: str) -> list[tuple[int, int]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+_TRIALS = 2  # measurements before a size's cost is believed: one hiccup must not rule it out
 _LIFETIME = 300  # measurements after which a size that never came up again is forgotten, and so is tried anew
 
 
@@ -28,7 +29,7 @@ class CostCurve:
         return bool(self._points)
 
     def __call__(self, tokens: float | np.ndarray) -> np.ndarray:
-        return np.interp(tokens, self._x, self._y)
+        return np.asarray(np.interp(tokens, self._x, self._y))
 
     def add(self, tokens: float, seconds: float) -> None:
         self._clock += 1
@@ -37,14 +38,16 @@ class CostCurve:
         if point is None:
             self._points[key] = _Point(tokens, seconds, self._clock)
         else:
-            measured = seconds * float(self(point.tokens) / self(tokens))
             # A busy host only ever adds time, so a slow measurement counts for less than a fast one.
-            ratio = min(measured / point.seconds, 1.3)
+            ratio = seconds * float(self(point.tokens) / self(tokens)) / point.seconds
             point.count, point.seen = point.count + 1, self._clock
-            if point.count > 4:  # longer contexts and a busier machine move every size alike
-                for other in self._points.values():
+            if point.count <= _TRIALS:
+                point.seconds *= min(ratio, 1)
+            else:
+                ratio = min(max(ratio, 0.5), 1.3)
+                for other in self._points.values():  # longer contexts and a busier machine move every size alike
                     other.seconds *= ratio**0.2
-            point.seconds *= ratio ** max(1 / point.count, 0.1)
+                point.seconds *= ratio**0.1
         self._points = {key: p for key, p in self._points.items() if self._clock - p.seen < _LIFETIME}
         self._fit()
 
@@ -52,7 +55,8 @@ class CostCurve:
         """The lower convex hull. A pass is bound by memory, then by compute, so what lies above the hull is noise."""
         x: list[float] = []
         y: list[float] = []
-        for _, point in sorted(self._points.items()):
+        points = [point for _, point in sorted(self._points.items())]
+        for point in [point for point in points if point.count >= _TRIALS] or points:
             while len(x) > 1 and (y[-1] - y[-2]) * (point.tokens - x[-1]) > (point.seconds - y[-1]) * (x[-1] - x[-2]):
                 del x[-1], y[-1]
             x.append(point.tokens)

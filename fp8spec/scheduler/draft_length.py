@@ -15,7 +15,7 @@ from fp8spec.plan import BINS, Policy, Row
 from fp8spec.scheduler.costs import CostCurve
 from fp8spec.scheduler.sequence import Plan, Rate
 
-PROBE_SHARE = 0.015  # of the time, spent on checking whether drafting pays again
+PROBE_SHARE = 0.025  # of the time, spent on checking whether drafting pays again
 _OWN_EVIDENCE = 8.0  # trials after which a request's own acceptance counts as much as everyone's
 _ODDS = np.linspace(0, 1, 41)
 
@@ -141,11 +141,11 @@ class _Terms:
         self._sure = acceptance[order][np.searchsorted(share[order].cumsum(), 0.9)]  # of a very confident draft
 
     def surplus(self, trust: np.ndarray | float) -> np.ndarray:
-        """Tokens gained a step by drafting, for a request accepted `trust` times as often as the average."""
+        """Tokens a step gained by drafting, if accepted `trust` times as often as the average."""
         return np.interp(trust, _ODDS, self._value) * np.maximum(trust, 1)
 
     def depth(self, trust: np.ndarray) -> np.ndarray:
-        """How far a run of very confident drafts would get. Passes planned beyond that would be launched for nothing."""
+        """How far very confident drafts would get. Passes planned beyond that would be launched for nothing."""
         odds = (trust.clip(max=1) * self._sure)[:, None] ** np.arange(1, BINS + 1)
         return 1 + (odds >= self.policy[Policy.GO]).cumprod(1).sum(1)
 

@@ -4,8 +4,6 @@ import hashlib
 from array import array
 from collections import OrderedDict
 
-EXTENT = 16  # a sequence that cannot grow in place starts an empty run of this many pages, if there is one
-
 
 def page_key(previous: bytes, tokens: list[int]) -> bytes:
     """Names a page by all the tokens up to its end. SHA-256, since a collision would give one user another's KV."""
@@ -13,16 +11,20 @@ def page_key(previous: bytes, tokens: list[int]) -> bytes:
 
 
 class Pages:
-    """Each page is held (by sequences), idle (unheld, but in the prefix cache) or free."""
+    """Each page is held (by sequences), idle (unheld, but in the prefix cache) or free.
+
+    Pages are grouped in extents. A sequence that cannot grow in place starts an extent that no other sequence holds.
+    """
 
     def __init__(self, count: int) -> None:
         self.count = count
         self.has_draft = [False] * count  # whether the draft's pool holds this page's KV too
+        self._size = min(max(count // 32, 1), 16)  # of an extent
         self._holders = [0] * count
         self._free = set(range(count))
-        self._free_in = [len(self._extent(e)) for e in range(-(-count // EXTENT))]
-        self._empty = list(reversed(range(len(self._free_in))))  # a stack of extents; entries may be out of date
-        self._stacked = set(self._empty)
+        self._free_in = [len(self._extent(e)) for e in range(-(-count // self._size))]
+        self._held_in = [0] * len(self._free_in)
+        self._unheld = OrderedDict.fromkeys(range(len(self._free_in)))  # extents: the empty ones, then the oldest
         self._idle: OrderedDict[int, None] = OrderedDict()  # oldest first
         self._by_key: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
@@ -42,17 +44,20 @@ class Pages:
             self._by_key[key], self._key_of[page] = page, key
 
     def hold(self, page: int) -> None:
+        self._held_in[page // self._size] += not self._holders[page]
         self._holders[page] += 1
+        self._unheld.pop(page // self._size, None)
         self._idle.pop(page, None)
 
     def take(self, after: int | None) -> int:
         """Hold an unused page: the one that follows `after`, if possible. One must be available."""
         page = -1 if after is None else after + 1
-        if page not in self._free or (page % EXTENT == 0 and not self._is_empty(page // EXTENT)):
+        if page not in self._free or (page % self._size == 0 and not self._is_empty(page // self._size)):
             page = self._start_run()
         self._free.remove(page)
-        self._free_in[page // EXTENT] -= 1
-        self._holders[page], self.has_draft[page] = 1, False
+        self._free_in[page // self._size] -= 1
+        self.has_draft[page] = False
+        self.hold(page)
         return page
 
     def release(self, pages: list[int]) -> None:
@@ -64,35 +69,32 @@ class Pages:
                 self._idle[page] = None
             else:
                 self._set_free(page)
+            self._held_in[extent := page // self._size] -= 1
+            if not self._held_in[extent]:
+                self._unheld[extent] = None
+                self._unheld.move_to_end(extent, last=not self._is_empty(extent))
 
     def _start_run(self) -> int:
-        while True:
-            while self._empty:
-                self._stacked.remove(extent := self._empty.pop())
-                if self._is_empty(extent):
-                    return extent * EXTENT
-            # Give up the oldest of the cache for contiguity, but never more than an eighth of the pool.
-            if not self._idle or len(self._free) > self.count // 8:
-                return self._longest_run()
-            page, _ = self._idle.popitem(last=False)
-            del self._by_key[self._key_of.pop(page)]
-            self._set_free(page)
+        extent = next(iter(self._unheld), None)
+        # Clearing an extent costs cached prefixes, so stop doing it while a third of the pool lies unused.
+        if extent is not None and (self._is_empty(extent) or len(self._free) <= self.count // 3):
+            for page in filter(self.is_idle, self._extent(extent)):
+                self._evict(page)
+            return extent * self._size
+        if not self._free:
+            self._evict(next(iter(self._idle)))
+        return next(page for page in self._extent(self._free_in.index(max(self._free_in))) if page in self._free)
 
-    def _longest_run(self) -> int:
-        extent = self._free_in.index(max(self._free_in))
-        free = [page for page in self._extent(extent) if page in self._free]
-        return free[len(free) // 2 if self._holders[free[0] - 1] else 0]  # leave a neighbour room to grow
+    def _evict(self, page: int) -> None:
+        del self._idle[page], self._by_key[self._key_of.pop(page)]
+        self._set_free(page)
 
     def _set_free(self, page: int) -> None:
-        extent = page // EXTENT
         self._free.add(page)
-        self._free_in[extent] += 1
-        if self._is_empty(extent) and extent not in self._stacked:
-            self._empty.append(extent)
-            self._stacked.add(extent)
+        self._free_in[page // self._size] += 1
 
     def _extent(self, extent: int) -> range:
-        return range(extent * EXTENT, min((extent + 1) * EXTENT, self.count))
+        return range(extent * self._size, min((extent + 1) * self._size, self.count))
 
     def _is_empty(self, extent: int) -> bool:
         return self._free_in[extent] == len(self._extent(extent))
