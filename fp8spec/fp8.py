@@ -31,10 +31,7 @@ class Format:
         """Return FP8 values and one float32 scale for each vector along the last axis. NaN shows in the scale."""
         values = values.float()
         peak = values.abs().amax(-1)
-        if scale is None:
-            scales = (peak / self.limit).clamp(min=MIN_SCALE * self.scale_factor)
-        else:
-            scales = peak * 0 + scale
+        scales = (peak / self.limit).clamp(min=MIN_SCALE * self.scale_factor) if scale is None else peak * 0 + scale
         return self.round(values / scales[..., None]), scales
 
     def adopt(self, values: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ import sys
 import typer
 
 from fp8spec import __version__
+from fp8spec.cli import serve
 from fp8spec.cli.bench import bench
 from fp8spec.cli.doctor import doctor
 from fp8spec.cli.eval import evaluate
 from fp8spec.cli.quantize import quantize
-from fp8spec.cli import serve
 from fp8spec.errors import Fp8SpecError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sysconfig
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -107,4 +108,6 @@ def _cache(folder: Path) -> Finding:
 def _c_compiler() -> Finding:
     """Triton builds its launcher on first use, which fails in slim images."""
     found = next(filter(None, map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])), None)
+    if found and not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return Finding("C compiler", f"{found}, but no Python.h", "install Python's headers (python3-dev)")
     return Finding("C compiler", found or "missing", None if found else "install gcc and Python's headers, or set CC")

@@ -193,6 +193,16 @@ def _crowd(kernels: Kernels) -> None:
     _layer(HEAD_ONLY, sequences, kernels, [0 if i % 9 == 4 else 2 for i in range(70)])
 
 
+def _large_batch(kernels: Kernels) -> None:
+    """Several row tiles of the prompt kernels, and more rows and stored samples than one block of scratch holds."""
+    decoding = (Sequence(5 + i % 9, temperature=i % 2, top_k=4 * (i % 3)) for i in range(258))
+    _layer(
+        replace(SMALL, fp8_products=True),
+        _seeded(*decoding, Sequence(600, fresh=590), Sequence(270, fresh=260)),
+        kernels,
+    )
+
+
 def _full_run(kernels: Kernels) -> None:
     """The longest run of drafts, all accepted: a greedy head follows a strong bias, and the text repeats that token."""
     scene = Scene(Twin(kernels), SMALL, [Sequence(20, ending=(5, 5, 5), biases={5: 60.0})])
@@ -222,6 +232,7 @@ CASES: dict[str, Callable[[Kernels], object]] = {
     "layer: a very long context": partial(_layer, replace(BF16, kv_heads=1, page_size=128), [Sequence(8450, fresh=3)]),
     "layer: FP8 products": partial(_layer, replace(SMALL, fp8_products=True, fp8_weights=False), [*RAGGED, LONG[2]]),
     "layer: FP8 products in prompts": partial(_layer, replace(WIDE_HEADS, fp8_products=True, heads=2), PROMPTS),
+    "layer: a large batch": _large_batch,
     "layer: clipping": _clipping,
     "layer: faults": partial(_faults, SMALL),
     "layer: BF16 faults": partial(_faults, BF16),

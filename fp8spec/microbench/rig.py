@@ -69,6 +69,10 @@ class Rig:
     def time_torch(self, work: Callable[[], object]) -> float:
         """Only a GPU's graphs can record torch's own operations."""
         if self.kernels.device.type == "cuda":
+            # hipBLASLt makes a handle for each stream on first use, which it cannot do during a capture.
+            with torch.cuda.stream(torch.cuda.graph(torch.cuda.CUDAGraph()).capture_stream):
+                work()
+            torch.cuda.synchronize()
             return self.time(work)
         work()
         return self._median(work)

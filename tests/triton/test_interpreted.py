@@ -11,7 +11,7 @@ from fp8spec import LLM
 from fp8spec.doctor.parity import CASES
 from fp8spec.kernels.triton import TritonKernels
 
-SLOW = ("invariance: BF16 in a window", "invariance: bounds of a long prompt")
+SLOW = ("layer: a large batch", "invariance: BF16 in a window", "invariance: bounds of a long prompt")
 USUAL = {
     "gfx942": [name for name in CASES if name not in SLOW],
     "gfx950": ["layer: FP8 products", "layer: clipping", "head: FP8 weights"],
