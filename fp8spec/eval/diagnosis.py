@@ -87,7 +87,7 @@ def diagnose(baseline: Baseline, source: Source, ids: Sequence[int], engine_kl: 
     def kl(chunks: Iterable[Tensor]) -> float:
         return float(divergence.compare(ids, reference, chunks)["kl"].nan_to_num(torch.inf).mean())
 
-    damage = _damage(baseline, stored, ids)
+    damage = _damage(baseline, stored, ids[: TOKENS + 1])
     parts = {
         "activations": kl(changed_logits(baseline, ids, activations=stored.activations)),
         "KV cache": kl(changed_logits(baseline, ids, cache=stored.cached)),
@@ -109,7 +109,8 @@ def diagnose(baseline: Baseline, source: Source, ids: Sequence[int], engine_kl: 
     kept = [*ours.quantization.exclude, *(f"model.layers.{i}.{m}" for i, part in matrices for m in MATRICES[part])]
     recipe = ["version: 1", "exclude:", *(f"  - '{name}'" for name in dict.fromkeys(kept) if name != "lm_head")]
     helps = matrices and cause in ("weights", "activations")
-    return Diagnosis(cause, _ADVICE[cause], totals, layers, recipe if helps else [])
+    caveat = "" if engine_kl is not None else " The engine itself was not examined: that needs a suite with text."
+    return Diagnosis(cause, _ADVICE[cause] + caveat, totals, layers, recipe if helps else [])
 
 
 def _damage(baseline: Baseline, stored: _Stored, ids: Sequence[int]) -> Counter[tuple[int, str]]:

@@ -105,7 +105,7 @@ def remarks(report: dict[str, Any]) -> list[str]:
     if all(row["status"] == UNGATED for row in report["measures"]):
         lines.append("Nothing was gated, so nothing is shown.")
     if report["truncated"]:
-        lines.append(f"{report['truncated']:,} items were truncated, alike on both sides.")
+        lines.append(f"Items truncated, alike on both sides: {report['truncated']:,}.")
     return lines
 
 
@@ -129,7 +129,10 @@ def show(report: dict[str, Any]) -> None:
             lines.append("KL by part: " + ", ".join(f"{k} {_number(v, 'not finite')}" for k, v in found["kl"].items()))
         lines += [f"  {place['share']:6.1%}  layer {place['layer']}, {place['part']}" for place in found["layers"]]
         if found["recipe"]:
-            lines += ["A recipe that keeps the worst matrices in BF16:", *found["recipe"]]
+            lines += [
+                "Lines for your recipe that keep the worst matrices in BF16:",
+                *found["recipe"],
+            ]
     console.print("\n".join([*lines, ""]), soft_wrap=True)
     console.print(f"Verdict: {report['verdict']}", style=_COLOURS[report["verdict"]])
 

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fp8spec.config import SpeculativeConfig
@@ -67,7 +68,7 @@ def evaluate(
         except Faulted as error:
             failed = Measure("failed requests", "text", Interval(1, 1, 1, 1), "requests", _NO_ERROR, note=str(error))
             findings.measures.append(failed)
-            run.engine_kl = math.inf
+            run.engine_kl = np.array([math.inf])
         _free()
     about["truncated"] = run.truncated + sum(m.details.get("truncated", 0) for m in findings.measures)
     result = report.write(output, about, findings, None)
@@ -116,12 +117,14 @@ class _Run:
             raise different_ids("the text")
         self.longest = max(whole, key=len)[: length + 1]
         self.texts = [ids[: length + 1] for ids in whole] if suite.text else []
+        if suite.text and len(self.longest) <= suite.text.long_from + 1:
+            log.warning("no text reaches position %d, so long positions are not checked", suite.text.long_from)
         self.truncated = sum(len(ids) > length + 1 for ids in whole) if suite.text else 0
         self.tasks = tasks.prepare(suite, data, limit, (self.encoder, theirs)) if suite.tasks else []
 
         self.setup = resolve(self.config, Device.measure(self.kernels.device))
         self.baseline_folder, self.baseline_tokenizer = locate(baseline), tokenizer
-        self.engine_kl: float | None = None
+        self.engine_kl: np.ndarray | None = None  # at each position of the longest passage
 
     def describe(self, cache: Store) -> dict[str, Any]:
         """Everything that a result depends on."""
@@ -225,7 +228,7 @@ class _Run:
                 for i, ids in enumerate(self.texts)
             ]
             findings.extend(divergence.assess(passages, self.suite, self.encoder))
-            self.engine_kl = float(text[self.longest]["kl"][: diagnosis.TOKENS].mean())
+            self.engine_kl = np.asarray(text[self.longest]["kl"])
         for task in self.tasks:
             answers = journal.through(f"candidate: {task.name}", scope, task.jobs, candidate.run)
             findings.extend(tasks.assess(task, reference.tasks, answers, self.suite, self.encoder))
@@ -235,8 +238,11 @@ class _Run:
         if all(measure.section == "speculation" for measure in findings.measures if measure.status == FAIL):
             return diagnosis.SPECULATION
         log.info("looking for the cause")
-        ids = self.longest[: diagnosis.TOKENS + 1]
-        return diagnosis.diagnose(self._new_baseline(), self.setup.target, ids, self.engine_kl)
+        # The passage's start is enough, unless the fault shows only further on.
+        failed = {measure.name.rpartition(", ")[2] for measure in findings.measures if measure.status == FAIL}
+        length = len(self.longest) if "long" in failed and "short" not in failed else diagnosis.TOKENS
+        engine_kl = None if self.engine_kl is None else float(self.engine_kl[:length].mean())
+        return diagnosis.diagnose(self._new_baseline(), self.setup.target, self.longest[: length + 1], engine_kl)
 
 
 def _free() -> None:

@@ -72,6 +72,7 @@ def corpus_ratio(
     value = without(None)
     parts = np.array([without(group) for group in range(groups)] if groups > 1 else [value])
     half = _half_width((parts - parts.mean()) * (groups - 1) / groups, confidence)
+    half = max(half, 3 / len(above))  # the rule of three: a few items that all agree do not show certainty
     return Interval(value, value - half, value + half, len(above))
 
 

@@ -4,9 +4,9 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from fp8spec.documents import read_document
 from fp8spec.errors import Fp8SpecError
 
 VERSION = 1
@@ -127,7 +127,7 @@ def read_suite(name: str) -> Suite:
 
 
 def _options(path: Path) -> dict[str, Any]:
-    given = _parse(path)
+    given = read_document(path, VERSION, "; give quick, full or a YAML file")
     if path == BUILT_IN["quick"]:
         return given
     if (parent := str(given.pop("extends", "quick"))) not in BUILT_IN:
@@ -136,27 +136,3 @@ def _options(path: Path) -> dict[str, Any]:
     # Only one level is merged, so a changed tolerance cannot inherit the old one's reason.
     merged = {k: options[k] | v for k, v in given.items() if isinstance(v, dict) and isinstance(options.get(k), dict)}
     return options | given | merged
-
-
-class _Loader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys, which would drop a gate without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [key.value for key, _ in node.value]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise Fp8SpecError(f"{twice[0]} is given twice")
-        return super().construct_mapping(node, deep)
-
-
-def _parse(path: Path) -> dict[str, Any]:
-    try:
-        content = yaml.load(path.read_bytes(), _Loader)
-    except OSError as error:
-        raise Fp8SpecError(f"cannot read it ({error.strerror}); give quick, full or a YAML file") from error
-    except yaml.YAMLError as error:
-        raise Fp8SpecError(f"not valid YAML: {error}") from error
-    if not isinstance(content, dict) or "version" not in content:
-        raise Fp8SpecError(f"it must be a YAML mapping with the line 'version: {VERSION}'")
-    if str(content["version"]) != str(VERSION):
-        raise Fp8SpecError(f"version is {content['version']!r}; this fp8spec reads version {VERSION}")
-    return content | {"version": VERSION}

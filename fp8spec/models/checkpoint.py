@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fp8spec.errors import Fp8SpecError
 
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "LICENSE*", "NOTICE*"]
 
 
 def locate(model: str, revision: str | None = None, weights: bool = True) -> Path:

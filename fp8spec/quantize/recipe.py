@@ -6,8 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from fp8spec.documents import read_document
 from fp8spec.errors import Fp8SpecError
 
 VERSION = 1
@@ -51,9 +50,9 @@ class Recipe:
     @staticmethod
     def read(path: Path | None = None, scheme: str | None = None, calibration: str | None = None) -> "Recipe":
         """The defaults, under the recipe at `path`, under the command's own options."""
-        options = _parse(DEFAULT)
+        options = read_document(DEFAULT, VERSION)
         try:
-            options = _overlay(options, _parse(path) if path else {}, "")
+            options = _overlay(options, read_document(path, VERSION) if path else {}, "")
             del options["version"]
             data = Calibration(**options.pop("calibration"))
             if path and data.source and os.path.exists(beside := path.parent / os.path.expanduser(data.source)):
@@ -82,31 +81,6 @@ def fused_group(linear: str) -> str:
 def input_role(role: str) -> str:
     """One name for the sibling linears that read the same input."""
     return {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj", "w3": "w1"}.get(role, role)
-
-
-class _Loader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys, which would drop half of a recipe without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [key.value for key, _ in node.value]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise Fp8SpecError(f"{twice[0]} is given twice")
-        return super().construct_mapping(node, deep)
-
-
-def _parse(path: Path) -> dict[str, Any]:
-    try:
-        content = yaml.load(path.read_bytes(), _Loader)
-    except OSError as error:
-        raise Fp8SpecError(f"cannot read it: {error.strerror}") from error
-    except yaml.YAMLError as error:
-        hint = "; put a pattern that starts with * in quotes" if "alias" in str(error) else ""
-        raise Fp8SpecError(f"not valid YAML: {error}{hint}") from error
-    if not isinstance(content, dict) or "version" not in content:
-        raise Fp8SpecError(f"it must be a YAML mapping with the line 'version: {VERSION}'")
-    if str(content["version"]) != str(VERSION):
-        raise Fp8SpecError(f"version is {content['version']!r}; this fp8spec reads version {VERSION}")
-    return content
 
 
 def _overlay(defaults: dict[str, Any], given: Any, section: str) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def log_perplexity(rng):
 
 def corpus(rng):
     baseline = rng.gamma(4, 1, 60)
-    return stats.corpus_ratio(list(baseline * rng.normal(0.97, 0.1, 60)), list(baseline), sum, 0.95)
+    return stats.corpus_ratio(list(baseline * rng.normal(0.97, 0.25, 60)), list(baseline), sum, 0.95)
 
 
 TASKS = [recovery(500, 0.6, 0.03, 0.02), recovery(300, 0.4, 0.02, 0.02), recovery(1000, 0.7, 0.02, 0.01)]
