@@ -31,11 +31,11 @@ def time_steps(engine: Engine, prompt: list[int], lengths: range, rounds: int) -
     control, seen, samples = engine.scheduler.draft_length, [], defaultdict(list)
     control.observe = lambda plan, results, timing: seen.append((plan.rows[0], results[0], timing))
     engine.add(Request("timed", prompt, SamplingParams(temperature=0, max_tokens=None, ignore_eos=True)))
-    for step in range(rounds * len(lengths)):
-        control.drafts, start = lengths[step % len(lengths)], time.perf_counter()
+    for step in range(2 * rounds * len(lengths)):
+        control.drafts, start = lengths[step // 2 % len(lengths)], time.perf_counter()
         engine.step()
         wall, (row, result, timing) = time.perf_counter() - start, seen[-1]
-        if row.decodes and timing:
+        if row.decodes and timing and row.draft_feed <= 2:  # not catching up after the turn without drafts
             samples[result[Row.DRAFTED]].append((timing.verify, timing.draft, wall - timing.verify - timing.draft))
     engine.abort("timed")
     return {k: dict(zip(PARTS, map(statistics.median, zip(*samples[k], strict=True)), strict=True)) for k in lengths}
@@ -68,9 +68,10 @@ def main() -> None:
     target, draft = engine.setup.target, engine.setup.draft
     text = engine.tokenizer.encode("\n".join(prompt.text for prompt in read_prompts(args.prompts)[:30]))
     report = {"version": 1, "machine": describe_machine()}
-    steps = time_steps(engine, text[: args.context], range(6), 12)
+    steps = time_steps(engine, text[: args.context], range(6), 7)
     bandwidth = max(report["machine"]["read_bytes_per_s"], read_bandwidth(engine.kernels))
-    near, far = (time_steps(engine, text[: n * args.context], range(1), 24)[0]["verify"] for n in (1, 10))
+    turns = [time_steps(engine, text[: n * args.context], range(1), 5)[0]["verify"] for n in (1, 10) * 5]
+    near, far = statistics.median(turns[::2]), statistics.median(turns[1::2])
 
     def read_by(source: Source, context: int) -> int:  # an embedding that is not also the head is only looked into
         unread = 2 * source.vocab * source.spec.hidden * (source.fp8_head or not source.spec.tied)

@@ -69,21 +69,25 @@ class Runner:
     def launch(self, plan: Plan) -> Callable[[], Results]:
         """Queue a step. Returns what waits for its results."""
         rows, state, stream = plan.rows, self.step.state, self.stream
-        shape, regular = self._shape(plan)
+        exact, bucket = self._shapes(plan)
+        shape = bucket or exact
+        catching_up = exact.draft is not None and exact.draft.longest > 2
         self.upload.plan(plan, shape.target.rows)
         guided = [(i, row.sequence) for i, row in enumerate(rows) if row.emits and row.sequence.request.constraint]
         for _, sequence in guided:
             self.upload.masks(sequence, [])
         start = stream.mark()
         drafting = any(row.draft_feed or row.drafts for row in rows)
-        steady = not drafting or self._run(self.step.draft, shape, regular)
+        steady = not drafting or self._run(
+            self.step.draft, exact if catching_up else shape, bool(bucket) and not catching_up
+        )
         drafted = stream.mark()
         if guided and shape.drafts:  # only the host knows what may follow each draft
             (table,) = stream.fetch([state.rows[: len(rows)]])()
             for i, sequence in guided:
                 self.upload.masks(sequence, table[i, Row.DRAFTS : Row.DRAFTS + table[i, Row.DRAFTED]].tolist())
         masked = stream.mark()
-        steady &= self._run(self.step.verify, shape, regular)
+        steady &= self._run(self.step.verify, shape, bool(bucket))
         end = stream.mark()
 
         wanted, samples = [state.rows[: len(rows)]], sum(row.samples + row.drafts for row in rows)
@@ -99,18 +103,17 @@ class Runner:
 
         return results
 
-    def _shape(self, plan: Plan) -> tuple[StepShape, bool]:
-        """The bounds of a step, and whether they are among the few that are worth a graph."""
+    def _shapes(self, plan: Plan) -> tuple[StepShape, StepShape | None]:
+        """The exact bounds of a step, and the bucket that covers its verification if it only decodes."""
         rows = plan.rows
         drafts, draft_feed = max(row.drafts for row in rows), max(row.draft_feed for row in rows)
         stored = any(row.sequence.stored for row in rows)
-        if draft_feed <= 2 and all(row.decodes for row in rows):
-            return self._decode_shape(len(rows), drafts, stored), True
         lengths = [row.feed + row.drafts for row in rows]
         samples = max(sum(row.samples + row.drafts for row in rows), 1)
         draft = Shape(len(rows), sum(row.draft_feed for row in rows), len(rows), draft_feed, stored)
         target = Shape(len(rows), sum(lengths), samples, max(lengths), stored)
-        return StepShape(target, draft if draft_feed else None, drafts), False
+        bucket = self._decode_shape(len(rows), drafts, stored) if all(row.decodes for row in rows) else None
+        return StepShape(target, draft if draft_feed else None, drafts), bucket
 
     def _decode_shape(self, rows: int, drafts: int, stored: bool) -> StepShape:
         rows = next(bucket for bucket in self._row_buckets if bucket >= rows)
