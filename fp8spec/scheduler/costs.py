@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 _TRIALS = 2  # measurements before a size's cost is believed: one hiccup must not rule it out
+_LONG = 12  # tokens from which one measurement is believed: such sizes seldom recur, and cost too much to try twice
 _LIFETIME = 300  # measurements after which a size that never came up again is forgotten, and so is tried anew
 
 
@@ -46,9 +47,10 @@ class CostCurve:
             else:
                 ratio = min(max(ratio, 0.5), 1.3)
                 for other in self._points.values():  # longer contexts and a busier machine move every size alike
-                    other.seconds *= ratio**0.2
+                    other.seconds *= ratio**0.35
                 point.seconds *= ratio**0.1
-        self._points = {key: p for key, p in self._points.items() if self._clock - p.seen < _LIFETIME}
+        largest = max(self._points)  # kept, since it bounds what is guessed for all the sizes below it
+        self._points = {k: p for k, p in self._points.items() if self._clock - p.seen < _LIFETIME or k == largest}
         self._fit()
 
     def _fit(self) -> None:
@@ -56,7 +58,7 @@ class CostCurve:
         x: list[float] = []
         y: list[float] = []
         points = [point for _, point in sorted(self._points.items())]
-        for point in [point for point in points if point.count >= _TRIALS] or points:
+        for point in [point for point in points if point.count >= _TRIALS or point.tokens >= _LONG] or points:
             while len(x) > 1 and (y[-1] - y[-2]) * (point.tokens - x[-1]) > (point.seconds - y[-1]) * (x[-1] - x[-2]):
                 del x[-1], y[-1]
             x.append(point.tokens)

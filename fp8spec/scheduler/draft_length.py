@@ -5,7 +5,6 @@ emitted exceed the price of one more target row, and worth making when the expec
 The host turns that into thresholds, and the device applies them to each draft's confidence.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,8 +14,9 @@ from fp8spec.plan import BINS, Policy, Row
 from fp8spec.scheduler.costs import CostCurve
 from fp8spec.scheduler.sequence import Plan, Rate
 
-PROBE_SHARE = 0.025  # of the time, spent on checking whether drafting pays again
+PROBE_SHARE = 0.02  # of the time, spent on checking whether drafting pays again
 _OWN_EVIDENCE = 8.0  # trials after which a request's own acceptance counts as much as everyone's
+_HORIZON = 256  # tokens over which a catch-up must pay, since a request may end long before its limit
 _ODDS = np.linspace(0, 1, 41)
 
 
@@ -52,9 +52,10 @@ class AdaptiveLength:
         self.by_confidence = [Rate(0.3 + 0.68 * (b + 0.5) / BINS, 4) for b in range(BINS)]
         self.frequency = np.ones(BINS)  # of each confidence bin
         self.draft_cost = CostCurve()
-        # Attention costs by the row, not by the token, so each power of two of rows has its own curve. Prompts have 0.
-        self.verify_cost: dict[int, CostCurve] = defaultdict(CostCurve)
+        self.verify_cost = CostCurve()
+        self.overhead = 0.0  # what recent decode steps took beyond the curve: attention, which drafts hardly add to
         self.credit = 0.0  # seconds saved up for a probe
+        self._doubtful = False  # drafting is off only for want of acceptance
 
     def choose(self, plan: Plan, load: int) -> list[int]:
         decoding = [row for row in plan.rows if row.decodes]
@@ -71,9 +72,16 @@ class AdaptiveLength:
         trust = (own[:, 0] / mean * own[:, 1] + _OWN_EVIDENCE) / (own[:, 1] + _OWN_EVIDENCE)
         lag, remaining = np.array([(row.sequence.lag, row.sequence.remaining) for row in decoding]).T
         catch_up = terms.rate * (self.draft_cost(lag + 1) - self.draft_cost(2)).clip(0)
-        drafts = np.where(terms.surplus(trust) * remaining > catch_up, terms.depth(trust), 0)
+        drafts = np.where(terms.surplus(trust) * remaining.clip(max=_HORIZON) / 2 > catch_up, terms.depth(trust), 0)
         cheapest = int(lag.argmin())
-        if not drafts.any() and not prompt and self.credit > self.draft_cost(lag[cheapest] + 1) + terms.row_seconds:
+        # Under load not even a perfect draft would pay, so there is nothing to find out.
+        self._doubtful = not prompt and terms.surplus(1.0) <= 0 and terms.rate * terms.row_seconds < 0.5
+        # A long catch-up is done on credit, since the lag may grow faster than the savings. Its debt delays the next.
+        if (
+            self._doubtful
+            and not drafts.any()
+            and self.credit > self.draft_cost(min(lag[cheapest] + 1, 64)) + terms.row_seconds
+        ):
             drafts[cheapest], plan.policy, plan.probe = 1, None, True
             self.credit -= terms.row_seconds
         return drafts.tolist() + [read_along] * (len(plan.rows) - len(decoding))
@@ -93,26 +101,26 @@ class AdaptiveLength:
         if timing is None:
             return
         tokens = sum(row.feed for row in plan.rows) + sum(result[Row.DRAFTED] for result in results)
-        self.verify_cost[len(plan.rows).bit_length() * all(row.decodes for row in plan.rows)].add(tokens, timing.verify)
+        self.verify_cost.add(tokens, timing.verify)
+        if all(row.decodes for row in plan.rows):
+            self.overhead += 0.05 * (max(timing.verify - float(self.verify_cost(tokens)), 0) - self.overhead)
         if any(row.draft_feed or row.drafts for row in plan.rows):
             passes = max(1, *(result[Row.TRIED] for result in results))
             read = sum(row.draft_feed for row in plan.rows) + sum(max(result[Row.TRIED] - 1, 0) for result in results)
             self.draft_cost.add(max(read / passes, 1), timing.draft / passes)
             self.credit = self.credit - timing.draft if plan.probe else 0
-        else:
+        elif self._doubtful:
             self.credit += PROBE_SHARE * timing.verify
 
     def _terms(self, rows: int, prompt: int) -> "_Terms | None":
-        # Until these many rows have been timed, prompts show best what many tokens cost.
-        verify = self.verify_cost[rows.bit_length()] or (self.verify_cost[0] if rows > 1 else None)
-        if not verify:
+        if not (verify := self.verify_cost):
             return None
         depth, mean = np.arange(self.most + 1), self.overall.mean
-        fixed_length_cost = verify(rows * (depth + 1)) + depth * self.draft_cost(rows)
+        fixed_length_cost = verify(rows * (depth + 1)) + self.overhead + depth * self.draft_cost(rows)
         rate = float((rows * (mean**depth).cumsum() / fixed_length_cost).max())
         live = np.maximum(rows * mean ** depth[:-1], 1)  # rows that are expected to reach each depth
         sizes = prompt + rows + np.concatenate([[0], live.cumsum()])
-        row_seconds = np.diff(((prompt and self.verify_cost[0]) or verify)(sizes)) / live
+        row_seconds = np.diff(verify(sizes)) / live
         share = self.frequency / self.frequency.sum()
         acceptance = np.array([bin.mean for bin in self.by_confidence])
         # The bins learn slowly and the overall rate quickly, so scale the one to the other.
