@@ -14,7 +14,7 @@ from fp8spec.plan import BINS, Policy, Row
 from fp8spec.scheduler.costs import CostCurve
 from fp8spec.scheduler.sequence import Plan, Rate
 
-PROBE_SHARE = 0.02  # of the time, spent on checking whether drafting pays again
+PROBE_SHARE = 0.01  # of the time, spent on checking whether drafting pays again
 _OWN_EVIDENCE = 8.0  # trials after which a request's own acceptance counts as much as everyone's
 _HORIZON = 256  # tokens over which a catch-up must pay, since a request may end long before its limit
 _ODDS = np.linspace(0, 1, 41)

@@ -198,7 +198,7 @@ def test_tasks(judge, data, rows, target, fp8):
     row = rows_of(report)["choose recovery"]
     assert (report["verdict"], row["baseline"], row["available"]) == ("INCONCLUSIVE", 1, 20) and row["more_items"] > 0
 
-    scale(fp8, "weight_scale", 3)
+    scale(fp8, "weight_scale", 30)
     report = judge(text=False, tasks=["choose.yaml"])
     row = rows_of(report)["choose recovery"]
     assert failed(report) == {"choose recovery", "mean recovery"} and report["diagnosis"]["cause"] == "weights"

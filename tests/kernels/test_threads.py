@@ -1,0 +1,20 @@
+"""The thread pool. The other tests run on one thread, and the first native call fixes the number, hence a process."""
+
+import subprocess
+import sys
+
+SCRIPT = """
+import torch
+torch.set_num_threads(3)
+from fp8spec.doctor.parity import CASES
+from fp8spec.kernels.cpu import CpuKernels
+for name, case in CASES.items():
+    if name.startswith(("invariance", "layer: a large", "layer: long", "head: large")):
+        case(CpuKernels())
+        print(name)
+"""
+
+
+def test_several_threads_match_the_twins_and_stay_invariant():
+    done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, check=True)
+    assert "invariance: FP8" in done.stdout and "layer: a large batch" in done.stdout
