@@ -75,7 +75,7 @@ class AdaptiveLength:
         drafts = np.where(terms.surplus(trust) * remaining.clip(max=_HORIZON) / 2 > catch_up, terms.depth(trust), 0)
         cheapest = int(lag.argmin())
         # Under load not even a perfect draft would pay, so there is nothing to find out.
-        self._doubtful = not prompt and terms.surplus(1.0) <= 0 and terms.rate * terms.row_seconds < 0.5
+        self._doubtful = not prompt and float(terms.surplus(1.0)) <= 0 and terms.rate * terms.row_seconds < 0.5
         # A long catch-up is done on credit, since the lag may grow faster than the savings. Its debt delays the next.
         if (
             self._doubtful
