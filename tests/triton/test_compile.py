@@ -43,7 +43,10 @@ def test_every_kernel_keeps_the_rules(target):
     for kernel in ("linear fp8", "head fp8", "attend fp8"):
         found = [variant for variant in variants if variant.kernel == kernel]
         assert {v.launch.arguments["ROWS"] for v in found} >= {tile.rows for tile in tiles(target, kernel.split()[0])}
-        assert all(FP8_INSTRUCTIONS[target] in variant.facts.matrix for variant in found)
+        # At head size 64, attention's sums are too short for gfx950's widest instruction.
+        narrow = {"v_mfma_f32_16x16x32_fp8_fp8"} if (target, kernel) == ("gfx950", "attend fp8") else set()
+        wanted = {FP8_INSTRUCTIONS[target], *narrow}
+        assert all(any(name in variant.facts.matrix for name in wanted) for variant in found)
 
 
 def tiles(target, kernel):

@@ -103,7 +103,7 @@ def test_tuned_tiles_reach_the_table_and_keep_every_bit(tmp_path):
     assert table.pick("linear", "fp8 64x512", 8) == replace(start, rows=32, split=True)
     assert table.pick("linear", "fp8 64x512", 9) == replace(start, rows=32, up_to=None)
     assert table.pick("linear", "fp8 64x1024", 8) == start
-    assert table.pick("attend", "fp8 cache, bf16 products, 2/1x64", 1).rows == 32
+    assert table.pick("attend", "fp8 cache, fp8 products, 2/1x64", 1).rows == 32
 
 
 @pytest.mark.parametrize("target", TARGETS)
