@@ -11,7 +11,7 @@ ACCEPTANCE = 0.72  # assumed; what SmolLM2 135M gets from the 1.7B, greedily
 def pass_cost(name: str, head_bytes: int) -> tuple[float, int, float]:
     """Bytes, launches and seconds. Up to nine rows are far from the matrix cores' limit, so they cost as one does."""
     spec = ModelSpec.named(name)
-    layer = sum(rows * width for matrix in MATRICES for rows, width in spec.shapes(matrix))
+    layer = sum(rows * width for matrix in MATRICES for rows, width in spec.modules(0, matrix)[0].values())
     moved = spec.layers * (layer + CONTEXT * 2 * spec.kv_heads * spec.head_size) + spec.vocab * spec.hidden * head_bytes
     launches = 10 * spec.layers + 5  # as tests/triton/test_step.py counts them
     return moved, launches, moved / BANDWIDTH + launches * LAUNCH_SECONDS

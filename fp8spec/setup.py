@@ -181,8 +181,11 @@ def _state(device: torch.device, config: EngineConfig, limits: Limits, vocab: in
 
 
 def _scratch_per_token(spec: ModelSpec) -> int:
-    widest = max(sum(rows for rows, _ in spec.shapes(matrix)) for matrix in MATRICES)
-    return 8 * (widest + 2 * spec.hidden)
+    def width(layer: int, matrix: str) -> int:
+        mixture, groups = spec.mixture_at(layer), spec.modules(layer, matrix)
+        return sum(rows for rows, _ in groups[0].values()) * (mixture.top_k if mixture and len(groups) > 1 else 1)
+
+    return 8 * (max(width(layer, matrix) for layer in range(spec.layers) for matrix in MATRICES) + 2 * spec.hidden)
 
 
 def _generation_config(folder: Path | None) -> dict[str, Any]:

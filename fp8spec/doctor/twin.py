@@ -105,7 +105,7 @@ class Twin:
         want = self._reference.gate(on_host(product), self._plain(into), on_host(tokens))
         return self._check_input("gate", self._kernels.gate(product, into, tokens), want, tokens)
 
-    def sample(self, x: Activations, head: Weight, state: State, batch: Batch) -> None:
+    def sample(self, x: Activations, head: Weight, state: State, batch: Batch, split: None = None) -> None:
         state.logits.fill_(math.nan)
         state.logprobs.fill_(math.nan)
         want, before = on_host(state), on_host(state.slots)

@@ -21,8 +21,25 @@ import torch
 from torch import Tensor
 
 from fp8spec.fp8 import Format
-from fp8spec.kernels.tensors import Activations, Attention, Batch, Items, State, Weight
+from fp8spec.kernels.tensors import Activations, Attention, Batch, Items, Router, Routes, State, Weight
 from fp8spec.plan import Shape
+
+
+class HeadSplit(Protocol):
+    """Joins the parts of a head whose vocabulary is divided among ranks. Its work goes through `Kernels.enqueue`."""
+
+    @property
+    def first(self) -> int:
+        """The token id of this rank's first output."""
+
+    def winners(self, scores: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """From the best float32 score and int32 token of each tile, [samples, tiles], to each rank's, [samples, ranks].
+
+        Ties go to the earlier tile. Dead lines hold garbage.
+        """
+
+    def complete(self, logits: Tensor) -> None:
+        """Fill in the other ranks' columns of [samples, vocab]."""
 
 
 class Kernels(Protocol):
@@ -38,6 +55,9 @@ class Kernels(Protocol):
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Record the calls of `work`, which has run before, without running them. Return what replays them."""
+
+    def enqueue(self, work: Callable[[], None]) -> None:
+        """Run torch operations in turn with the kernels, and in every replay. They write into tensors that exist."""
 
     def arrange(self, state: State, shape: Shape, draft_limit: int | None = None) -> Batch:
         """Lay out the target's pass over `state.rows`, or a draft's if its context limit is given."""
@@ -65,8 +85,20 @@ class Kernels(Protocol):
     def gate(self, product: Tensor, into: Weight, tokens: Items) -> Activations:
         """silu(first half) * second half, as the input of `into`."""
 
-    def sample(self, x: Activations, head: Weight, state: State, batch: Batch) -> None:
-        """The LM head and its epilogue. A draft's pass offers one more draft; the target's verifies and commits."""
+    def route(self, logits: Tensor, router: Router, tokens: Items) -> Routes:
+        """Choose experts by the router's product. Ties go to the lower one. NaN gives NaN shares, and valid experts."""
+
+    def expand(self, x: Activations, weight: Weight, routes: Routes) -> Tensor:
+        """From a line for each token to a product with a line for each pair, through that pair's expert."""
+
+    def contract(self, x: Activations, weight: Weight, routes: Routes) -> Tensor:
+        """From a line for each pair to a float32 product [top_k, tokens, outputs], with each part times its share."""
+
+    def sample(self, x: Activations, head: Weight, state: State, batch: Batch, split: HeadSplit | None = None) -> None:
+        """The LM head and its epilogue. A draft's pass offers one more draft; the target's verifies and commits.
+
+        With `split`, which only the target may have, `head` is a part of the vocabulary. Each rank gets the same picks.
+        """
 
     def lookup(self, state: State, rows: int, shortest: int, longest: int) -> None:
         """Offer as drafts what followed the latest earlier match of each row's last tokens."""

@@ -7,17 +7,26 @@ from torch import Tensor
 
 from fp8spec.plan import BINS, MAX_BANS, MAX_BIASES, Ban, Knob, Policy, Row, Shape, Slot
 
+BLOCK = 128  # inputs that share a scale, in a weight with block scales
+
 
 @dataclass(frozen=True)
 class Weight:
     """A matrix that maps `inputs` features to `outputs`. Scales are in terms of the back end's FP8 format."""
 
-    values: Tensor  # [outputs, inputs], FP8 or BF16; after `Kernels.pack`, in the back end's own layout
+    values: Tensor  # [experts * outputs, inputs], FP8 or BF16; after `Kernels.pack`, in the back end's own layout
     outputs: int
     inputs: int
-    scales: Tensor | None = None  # float32 [outputs]; present exactly when the values are FP8
+    # Present exactly with FP8 values: float32 [experts * outputs], or [ceil(inputs / BLOCK), experts * outputs].
+    scales: Tensor | None = None
     bias: Tensor | None = None  # float32 [outputs]
     input_scale: float | None = None  # a static scale for the FP8 input; without it each token gets its own
+    experts: int = 1  # stacked matrices, without bias. Packed, each is one equally long run of the values' bytes.
+
+    @property
+    def blocked(self) -> bool:
+        """Whether each BLOCK inputs are summed apart, and have their own scales."""
+        return self.scales is not None and self.scales.dim() == 2
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,25 @@ class Items:
 
     table: Tensor  # int32 [bound, Item.WIDTH]
     count: Tensor  # int32 [1]
+
+
+@dataclass(frozen=True)
+class Router:
+    """How one layer of a mixture chooses experts."""
+
+    weight: Weight  # BF16, with an output for each of up to 256 experts
+    top_k: int
+    renormalize: bool  # a token's shares sum to 1; else they are the softmax over all experts
+    recent: Tensor | None = None  # uint8 [vocab, top_k]: if present, each token's choices are noted under its id
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Where the tokens of a pass go. Pair `token * top_k + i` is a token with its i-th best expert."""
+
+    shares: Tensor  # float32 [tokens, top_k]
+    pairs: Items  # the table is [tokens * top_k, 1], and lists the live pairs by expert; within one, in any order
+    starts: Tensor  # int32 [experts + 1]: where each expert's pairs begin in that table
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     "mistral": {},
     "qwen2": {"biased": ("qkv",)},
     "qwen3": {"qk_norm": True},
+    "mixtral": {"mixture": ("block_sparse_moe", ("w1", "w3"), ("w2",))},
+    "qwen3_moe": {"qk_norm": True, "mixture": ("mlp", ("gate_proj", "up_proj"), ("down_proj",))},
 }
 # The checkpoint's modules behind each of a layer's matrices, which are fused by rows.
 MATRICES = {
@@ -55,6 +57,34 @@ NAMED = {
 
 
 @dataclass(frozen=True)
+class Mixture:
+    """The experts that stand in for the MLP of some layers."""
+
+    module: str  # in a layer; it holds `gate`, which is the router, and `experts`
+    gate_up: tuple[str, ...]  # in an expert
+    down: tuple[str, ...]
+    experts: int
+    top_k: int
+    renormalize: bool
+    intermediate: int
+    layers: frozenset[int]
+
+    @staticmethod
+    def parse(config: Any, module: str, gate_up: tuple[str, ...], down: tuple[str, ...]) -> "Mixture":
+        step, dense = getattr(config, "decoder_sparse_step", 1), getattr(config, "mlp_only_layers", None) or ()
+        return Mixture(
+            module,
+            gate_up,
+            down,
+            experts=config.num_experts,
+            top_k=config.num_experts_per_tok,
+            renormalize=getattr(config, "norm_topk_prob", True),
+            intermediate=getattr(config, "moe_intermediate_size", config.intermediate_size),
+            layers=frozenset(i for i in range(config.num_hidden_layers) if i not in dense and (i + 1) % step == 0),
+        )
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     layers: int
     hidden: int
@@ -72,6 +102,7 @@ class ModelSpec:
     quantization: Quantization
     biased: tuple[str, ...] = ()  # which of MATRICES have a bias
     qk_norm: bool = False
+    mixture: Mixture | None = None
 
     @staticmethod
     def read(folder: Path) -> "ModelSpec":
@@ -93,12 +124,16 @@ class ModelSpec:
             raise Fp8SpecError(f"{source} is invalid: {error}") from error
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         rope = config.rope_parameters
+        mixture = Mixture.parse(config, *names) if (names := ARCHITECTURES[kind].get("mixture")) else None
         for wrong, what in (
             (config.hidden_act != "silu", f"activation {config.hidden_act!r}"),
             (head_size not in (64, 128), f"head size {head_size} (only 64 and 128)"),
             (rope["rope_type"] not in _ROPE_TYPES, f"RoPE type {rope['rope_type']!r}"),
             (rope.get("partial_rotary_factor", 1) != 1, "partial RoPE"),
             (config.hidden_size % 32 or config.intermediate_size % 32, "a width that is no multiple of 32"),
+            (mixture and mixture.intermediate % 32, "an expert whose width is no multiple of 32"),
+            (mixture and mixture.experts > 256, "a mixture of over 256 experts"),
+            (mixture and not 0 < mixture.top_k <= mixture.experts, "choosing no expert, or more than there are,"),
         ):
             if wrong:
                 raise Fp8SpecError(f"{source}: {what} is not supported")
@@ -128,17 +163,26 @@ class ModelSpec:
             quantization=quantization or Quantization.parse(raw.get("quantization_config"), source),
             biased=ARCHITECTURES[kind].get("biased", biased),
             qk_norm=ARCHITECTURES[kind].get("qk_norm", False),
+            mixture=mixture,
         )
 
-    def shapes(self, matrix: str) -> list[tuple[int, int]]:
-        """[outputs, inputs] of each module of one of MATRICES."""
-        q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
-        return {
+    def mixture_at(self, layer: int) -> Mixture | None:
+        return self.mixture if self.mixture and layer in self.mixture.layers else None
+
+    def modules(self, layer: int, matrix: str) -> list[dict[str, tuple[int, int]]]:
+        """The name and [outputs, inputs] of each module behind one of MATRICES: one dict, or one for each expert."""
+        q, kv, at = self.heads * self.head_size, self.kv_heads * self.head_size, f"model.layers.{layer}"
+        inner, groups = self.intermediate, [[f"{at}.{name}" for name in MATRICES[matrix]]]
+        if (mixture := self.mixture_at(layer)) and matrix in ("gate_up", "down"):
+            inner, names = mixture.intermediate, getattr(mixture, matrix)
+            groups = [[f"{at}.{mixture.module}.experts.{e}.{name}" for name in names] for e in range(mixture.experts)]
+        shapes = {
             "qkv": [(q, self.hidden), (kv, self.hidden), (kv, self.hidden)],
             "out": [(self.hidden, q)],
-            "gate_up": [(self.intermediate, self.hidden)] * 2,
-            "down": [(self.hidden, self.intermediate)],
+            "gate_up": [(inner, self.hidden)] * 2,
+            "down": [(self.hidden, inner)],
         }[matrix]
+        return [dict(zip(group, shapes, strict=True)) for group in groups]
 
     def rotary(self, positions: int) -> Tensor:
         angles = torch.arange(positions).float()[:, None] * torch.tensor(self.frequencies)

@@ -46,6 +46,11 @@ struct Inputs {
     int64_t rows, steps, blocks;  // a step is DEPTH inputs
     uint32_t* data;
 
+    Inputs(const Weight& w, int64_t rows, uint32_t* data)
+        : rows(rows), steps(w.inputs / DEPTH), blocks((rows + BLOCK_ROWS - 1) / BLOCK_ROWS), data(data) {}
+
+    static int64_t row_size(const Weight& w) { return (w.inputs / DEPTH + STRETCH - 1) / STRETCH * STRETCH; }
+
     int64_t first_row(int64_t block) const { return block * rows / blocks; }  // even blocks: seven rows are 3 + 4
 
     template <class F>
@@ -86,46 +91,74 @@ void multiply_panel(const char* panel, int64_t gap, const Inputs& x, Floats* sum
     }
 }
 
+// The same for a weight with block scales, of which `count` outputs from `first` on are in this panel.
+inline void multiply_blocks(const Weight& w, int64_t first, int64_t count, const Inputs& x, Floats* sums) {
+    constexpr int PARTS = 4 / DEPTH, STEPS = BLOCK / DEPTH;
+    const int64_t gap = packed_offset(w, PANEL / 2, 0);
+    std::fill(sums, sums + 4 * x.rows, Floats{});
+    for (int64_t step = 0; step < x.steps; step += STEPS) {
+        Floats scales[4] = {};
+        std::memcpy(scales, w.scales + step / STEPS * w.experts * w.outputs + first, 4 * count);
+        const char* weights = w.values + packed_offset(w, first, step / PARTS);
+        const int64_t within = step % STRETCH, words = std::min<int64_t>(STEPS, x.steps - step) / PARTS;
+        x.each_block(step - within, [&](auto M, int64_t row, const uint32_t* inputs, int64_t) {
+            Floats partial[4 * M] = {};
+            multiply_stretch<fp8, M>(weights, gap, inputs + within, words, partial);
+            for (int i = 0; i < 4 * M; i++) sums[4 * row + i] += partial[i] * scales[i % 4];
+        });
+    }
+}
+
+// Copies a line of activations into its row of the inputs.
+INLINE void lay_out(const Activations& x, int64_t line, const Weight& w, const Inputs& inputs, int64_t row) {
+    const float raise = w.scales && !PAIRS ? RAISE : 1;
+    for (int64_t step = 0; step < inputs.steps; step += STRETCH) {
+        const bf16* from = x.values + line * w.inputs + step * DEPTH;
+        uint32_t* to = inputs.data + step * inputs.rows + row * STRETCH;
+        for (int64_t k = 0, length = std::min(STRETCH, inputs.steps - step); k < length; k++)
+            to[k] = PAIRS ? load<uint32_t>(from + 2 * k) : bits<uint32_t>(from_bf16(from[k]) * raise);
+    }
+}
+
+// Hands `epilogue(row, values)` each row's scaled product for `count` outputs. `scale_of(row)` is that row's scale.
+template <class Scale, class Epilogue>
+void multiply_group(const Inputs& inputs, const Weight& w, int64_t first, int64_t count, const Scale& scale_of,
+                    const Epilogue& epilogue) {
+    const int64_t rows = inputs.rows, gap = packed_offset(w, PANEL / 2, 0);
+    float* sums = scratch<float, Weight>(rows * MAX_GROUP);
+    if (w.scales)
+        for (int64_t i = 0; i < count + 15; i += 16) __builtin_prefetch(w.scales + first + i);
+    for (int64_t column = 0; column < count; column += PANEL) {
+        const char* panel = w.values + packed_offset(w, first + column, 0);
+        Floats* into = (Floats*)(sums + column * rows);
+        if (w.blocked) multiply_blocks(w, first + column, std::min<int64_t>(PANEL, count - column), inputs, into);
+        else (w.scales ? multiply_panel<fp8> : multiply_panel<bf16>)(panel, gap, inputs, into);
+    }
+    for (int64_t row = 0; row < rows; row++) {
+        float line[MAX_GROUP];
+        for (int64_t column = 0; column < count; column += PANEL)
+            std::memcpy(line + column, sums + column * rows + row * PANEL, 4 * PANEL);
+        if (w.scales) {
+            const float restore = PAIRS ? 1 : RESTORE, scale = scale_of(row);
+            SIMD for (int64_t i = 0; i < count; i++) line[i] = line[i] * restore * scale;
+            if (!w.blocked) SIMD for (int64_t i = 0; i < count; i++) line[i] *= w.scales[first + i];
+        }
+        if (w.bias) SIMD for (int64_t i = 0; i < count; i++) line[i] += w.bias[first + i];
+        epilogue(row, line);
+    }
+}
+
 // Hands `epilogue(row, first output, values, count)` the scaled product, `group` outputs at a time, from any thread.
 template <class Epilogue>
 void multiply(const Activations& x, const Weight& w, int64_t rows, int64_t group, const Epilogue& epilogue) {
     if (!rows) return;
-    const bool raised = w.scales && !PAIRS;
-    const int64_t gap = packed_offset(w, PANEL / 2, 0);
-    const int64_t steps = w.inputs / DEPTH;
-    const Inputs inputs{rows, steps, (rows + BLOCK_ROWS - 1) / BLOCK_ROWS,
-                        scratch<uint32_t, Inputs>(rows * (steps + STRETCH))};
-    pool->each(rows, rows * steps, [&](int64_t row) {
-        const float raise = raised ? RAISE : 1;
-        for (int64_t step = 0; step < steps; step += STRETCH) {
-            const bf16* from = x.values + row * w.inputs + step * DEPTH;
-            uint32_t* to = inputs.data + step * rows + row * STRETCH;
-            for (int64_t k = 0, length = std::min(STRETCH, steps - step); k < length; k++)
-                to[k] = PAIRS ? load<uint32_t>(from + 2 * k) : bits<uint32_t>(from_bf16(from[k]) * raise);
-        }
-    });
-
+    const Inputs inputs(w, rows, scratch<uint32_t, Inputs>(rows * Inputs::row_size(w)));
+    pool->each(rows, rows * inputs.steps, [&](int64_t row) { lay_out(x, row, w, inputs, row); });
     pool->each((w.outputs + group - 1) / group, rows * w.outputs * w.inputs, [&](int64_t task) {
         const int64_t first = task * group, count = std::min(group, w.outputs - first);
-        float* sums = scratch<float, Weight>(rows * group);
-        if (w.scales)
-            for (int64_t i = 0; i < count + 15; i += 16) __builtin_prefetch(w.scales + first + i);
-        for (int64_t column = 0; column < count; column += PANEL) {
-            const char* panel = w.values + packed_offset(w, first + column, 0);
-            (w.scales ? multiply_panel<fp8> : multiply_panel<bf16>)(panel, gap, inputs,
-                                                                    (Floats*)(sums + column * rows));
-        }
-        for (int64_t row = 0; row < rows; row++) {
-            float line[MAX_GROUP];
-            for (int64_t column = 0; column < count; column += PANEL)
-                std::memcpy(line + column, sums + column * rows + row * PANEL, 4 * PANEL);
-            if (w.scales) {
-                const float restore = raised ? RESTORE : 1, scale = x.scales[row];
-                SIMD for (int64_t i = 0; i < count; i++) line[i] = line[i] * restore * scale * w.scales[first + i];
-            }
-            if (w.bias) SIMD for (int64_t i = 0; i < count; i++) line[i] += w.bias[first + i];
-            epilogue(row, first, line, count);
-        }
+        multiply_group(
+            inputs, w, first, count, [&](int64_t row) { return x.scales[row]; },
+            [&](int64_t row, float* values) { epilogue(row, first, values, count); });
     });
 }
 

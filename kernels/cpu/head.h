@@ -1,34 +1,60 @@
-// The LM head, with sampling and verification in its epilogue.
+// The LM head, with sampling in its epilogue, and the small kernel that verifies.
 #pragma once
 #include "gemm.h"
 #include "ledger.h"
 
-struct Sample {
+// All that a greedy or plain temperature sample keeps of each tile of the vocabulary: [samples, tiles].
+struct Summaries {
+    float* scores;  // the best, with noise; infinite if a logit is not finite
+    int32_t* tokens;
+    float *tops, *totals;  // for a draft's confidence: the largest score, and the sum of exp(score - top)
+    int64_t tiles;
+};
+
+struct Head {
     Activations x;
     Weight head;
+    int64_t first_token, vocab;  // a rank holds a part of the vocabulary
+    State state;
+    Batch batch;
+    Summaries out;
+
+    void run() const {
+        multiply(x, head, *batch.samples.count, TILE, [&](int64_t index, int64_t first, float* logits, int64_t n) {
+            const Item& item = batch.samples.table[index];
+            if (state.slots[item.slot].stored)
+                std::memcpy(state.logits + index * vocab + first_token + first, logits, 4 * n);
+            else summarize(item, logits, first_token + first, n, index * out.tiles + first / TILE);
+        });
+    }
+
+    void summarize(const Item& item, float* scores, int32_t first, int32_t n, int64_t at) const {
+        const bool finite = peak_of(scores, n) < INF;
+        const float temperature = state.knobs[item.slot].temperature;
+        if (temperature) SIMD for (int32_t i = 0; i < n; i++) scores[i] /= temperature;
+        const Best best =
+            best_of(scores, first, n, temperature ? &state.slots[item.slot] : nullptr, item.position + 1, SHARED);
+        out.scores[at] = finite ? best.score : INF, out.tokens[at] = finite ? best.token : -NOT_FINITE;
+        if (!batch.draft) return;
+        const float top = max_of(scores, n);
+        SIMD for (int32_t i = 0; i < n; i++) scores[i] = exp_of(scores[i] - top);
+        out.tops[at] = top, out.totals[at] = sum_of(scores, n);
+    }
+};
+
+struct Finish {
+    Summaries from;
+    int64_t vocab;
     State state;
     Batch batch;
 
-    // All that a greedy or plain temperature sample keeps of one tile of the vocabulary.
-    struct Summary {
-        Best best;
-        float top, total;  // the largest score, and the sum of exp(score - top)
-    };
-
     void run() const {
-        const int64_t count = *batch.samples.count, tiles = (head.outputs + TILE - 1) / TILE;
-        Summary* summaries = scratch<Summary, Sample>(count * tiles);
-        Pick* picks = scratch<Pick, Sample>(count);
-        multiply(x, head, count, TILE, [&](int64_t index, int64_t first, float* logits, int64_t n) {
+        const int64_t count = *batch.samples.count;
+        Pick* picks = scratch<Pick, Finish>(count);
+        pool->each(count, 8 * count * vocab, [&](int64_t index) {
             const Item& item = batch.samples.table[index];
-            if (state.slots[item.slot].stored) std::memcpy(state.logits + index * head.outputs + first, logits, 4 * n);
-            else summaries[index * tiles + first / TILE] = summarize(item, logits, first, n);
-        });
-        pool->each(count, 8 * count * head.outputs, [&](int64_t index) {
-            const Item& item = batch.samples.table[index];
-            if (state.slots[item.slot].stored)
-                picks[index] = Sampler(state, item, index, head.outputs, batch.draft).pick();
-            else picks[index] = reduce(summaries + index * tiles, tiles);
+            if (state.slots[item.slot].stored) picks[index] = Sampler(state, item, index, vocab, batch.draft).pick();
+            else picks[index] = reduce(index * from.tiles, (index + 1) * from.tiles);
         });
         for (int64_t index = 0; index < batch.rows; index++) {
             const Span& span = batch.spans[index];
@@ -37,23 +63,13 @@ struct Sample {
         }
     }
 
-    Summary summarize(const Item& item, float* scores, int32_t first, int32_t n) const {
-        if (!(peak_of(scores, n) < INF)) return {{}, 0, NAN};
-        const float temperature = state.knobs[item.slot].temperature;
-        if (temperature) SIMD for (int32_t i = 0; i < n; i++) scores[i] /= temperature;
-        const Best best =
-            best_of(scores, first, n, temperature ? &state.slots[item.slot] : nullptr, item.position + 1, SHARED);
-        if (!batch.draft) return {best, 0, 1};  // only a draft needs its confidence
-        const float top = max_of(scores, n);
-        SIMD for (int32_t i = 0; i < n; i++) scores[i] = exp_of(scores[i] - top);
-        return {best, top, sum_of(scores, n)};
-    }
-
-    static Pick reduce(const Summary* tiles, int64_t count) {
+    Pick reduce(int64_t begin, int64_t end) const {
         Best best;
-        float top = -INF, total = 0;
-        for (int64_t i = 0; i < count; i++) best.take(tiles[i].best), top = std::max(top, tiles[i].top);
-        for (int64_t i = 0; i < count; i++) total += tiles[i].total * exp_of(tiles[i].top - top);
+        for (int64_t i = begin; i < end; i++) best.take({from.scores[i], from.tokens[i]});
+        if (!batch.draft) return {best.token, 0};
+        const float top = max_of(from.tops + begin, end - begin);
+        float total = 0;
+        for (int64_t i = begin; i < end; i++) total += from.totals[i] * exp_of(from.tops[i] - top);
         return total == total ? Pick{best.token, 1 / total} : Pick{-NOT_FINITE, 0};
     }
 };

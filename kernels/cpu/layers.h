@@ -38,7 +38,9 @@ struct Embed {
 
 struct Norm {
     float* residual;
-    const float *product, *gain;
+    const float* product;
+    int64_t parts, part_stride;
+    const float* gain;
     double eps;
     Weight into;
     Items items;
@@ -50,8 +52,10 @@ struct Norm {
         pool->each(*items.count, 8 * n * *items.count, [&](int64_t line) {
             const int64_t at = n * (last ? items.table[line].source : line);
             float* x = scratch<float, Norm>(n);
-            std::memcpy(x, residual + at, 4 * n);
-            if (product) SIMD for (int64_t i = 0; i < n; i++) x[i] += round_bf16(product[at + i]);
+            std::memcpy(x, (parts ? product : residual) + at, 4 * n);
+            for (int64_t part = 1; part < parts; part++)
+                SIMD for (int64_t i = 0; i < n; i++) x[i] += product[part * part_stride + at + i];
+            if (parts) SIMD for (int64_t i = 0; i < n; i++) x[i] = residual[at + i] + round_bf16(x[i]);
             if (!last) std::memcpy(residual + at, x, 4 * n);
             rms_norm(x, n, gain, eps);
             emit(x, into, out, line);

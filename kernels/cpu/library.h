@@ -1,6 +1,7 @@
 // The library's entry points. One small .cpp file for each instruction set includes this, and ctypes loads the result.
 #pragma once
 #include "attention.h"
+#include "experts.h"
 #include "head.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -24,11 +25,14 @@ KERNEL(linear, Linear)
 KERNEL(rope, Rope)
 KERNEL(attend, Attend)
 KERNEL(gate, Gate)
-KERNEL(sample, Sample)
+KERNEL(route, Route)
+KERNEL(grouped, Grouped)
+KERNEL(head, Head)
+KERNEL(finish, Finish)
 KERNEL(lookup, Lookup)
 KERNEL(read, Read)
 
-EXPORT const int64_t fp8spec_panel = PANEL;
+EXPORT const int64_t fp8spec_panel = PANEL, fp8spec_tile = TILE;
 
 // Runs a list of calls. The first list fixes the number of threads. Returns 1 if memory ran out.
 EXPORT int fp8spec_run(const Call* calls, int64_t count, int64_t threads) {

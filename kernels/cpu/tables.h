@@ -3,7 +3,7 @@
 #pragma once
 #include "simd.h"
 
-constexpr int BINS = 16, MAX_BIASES = 1024, MAX_BANS = 256;
+constexpr int BLOCK = 128, BINS = 16, MAX_BIASES = 1024, MAX_BANS = 256;
 enum Fault { NOT_FINITE = 1, NOTHING_ALLOWED = 2 };
 enum Noise { SHARED, DRAFT, ACCEPT };
 
@@ -37,6 +37,7 @@ struct Weight {
     int64_t outputs, inputs;
     const float *scales, *bias;
     double input_scale;  // 0 for a scale per token
+    int64_t experts, blocked;
 };
 struct Activations {
     bf16* values;
@@ -56,6 +57,16 @@ struct Attention {
 struct Items {
     Item* table;
     int32_t* count;
+};
+struct Router {
+    Weight weight;
+    int64_t top_k, renormalize;
+    uint8_t* recent;
+};
+struct Routes {
+    float* shares;
+    int32_t *pairs, *count, *starts;
+    int64_t bound, top_k;
 };
 struct Batch {
     int64_t rows, draft;

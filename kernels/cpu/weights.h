@@ -15,6 +15,13 @@ INLINE int64_t packed_offset(const Weight& w, int64_t output, int64_t word) {
            output % (PANEL / 2) * 4;
 }
 
+// One matrix of a stack. Its scales keep their stride, which is why `experts` stays.
+INLINE Weight expert_of(Weight w, int64_t expert) {
+    w.values += expert * 2 * packed_offset(w, PANEL / 2, 0);
+    if (w.scales) w.scales += expert * w.outputs;
+    return w;
+}
+
 #if PAIRS  // AVX-512 BF16 multiplies two inputs a lane. It flushes subnormals, so FP8 is decoded through tables.
 using Bytes = uint8_t __attribute__((vector_size(64)));
 constexpr int DEPTH = 2;
@@ -101,12 +108,13 @@ struct Pack {
 
     void run() const {
         int64_t words = from.inputs / (from.scales ? 4 : 2), panels = (from.outputs + PANEL - 1) / PANEL;
-        pool->each(panels, from.outputs * words, [&](int64_t panel) {
+        pool->each(from.experts * panels, from.experts * from.outputs * words, [&](int64_t task) {
+            const int64_t panel = task % panels;
+            const char* values = from.values + task / panels * from.outputs * words * 4;
             for (int64_t output = panel * PANEL; output < (panel + 1) * PANEL; output++) {
-                char* at = to + packed_offset(from, output, 0);
+                char* at = to + task / panels * panels * PANEL * words * 4 + packed_offset(from, output, 0);
                 for (int64_t word = 0; word < words; word++, at += HALF_BYTES) {
-                    uint32_t value =
-                        output < from.outputs ? load<uint32_t>(from.values + 4 * (output * words + word)) : 0;
+                    uint32_t value = output < from.outputs ? load<uint32_t>(values + 4 * (output * words + word)) : 0;
                     if (PAIRS && from.scales) {  // `interleave` takes each pair from its own half of 16 bytes
                         bf16* pairs = (bf16*)at - output % 4;
                         pairs[0] = bf16(value), pairs[4] = bf16(value >> 16);

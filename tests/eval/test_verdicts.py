@@ -142,7 +142,7 @@ def test_fn_bytes_read_as_fnuz(judge, minus_zero):
 
 def with_temperature(value, where):
     class Ignoring(type(select_kernels())):
-        def sample(self, x, head, state, batch):
+        def sample(self, x, head, state, batch, split=None):
             asked = state.knobs[:, Knob.TEMPERATURE].clone()
             if not batch.draft and where(batch):
                 state.knobs[:, Knob.TEMPERATURE] = (asked > 0) * value

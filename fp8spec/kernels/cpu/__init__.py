@@ -13,7 +13,8 @@ from fp8spec.errors import Fp8SpecError
 from fp8spec.fp8 import E4M3FN
 from fp8spec.kernels.cpu.calls import Calls, available_isas, library_path
 from fp8spec.kernels.memory import allocate
-from fp8spec.kernels.tensors import Activations, Attention, Batch, Items, State, Weight
+from fp8spec.kernels.protocol import HeadSplit
+from fp8spec.kernels.tensors import Activations, Attention, Batch, Items, Router, Routes, State, Weight
 from fp8spec.plan import Item, Shape, Span
 
 __all__ = ["NOT_BUILT", "CpuKernels", "available_isas"]
@@ -38,12 +39,14 @@ class CpuKernels:
         self.name = f"cpu ({isa}, {torch.get_num_threads()} threads; FP8 is widened in registers)"
         self._library = ctypes.CDLL(path or library_path(str(isa)))
         self._panel = ctypes.c_int64.in_dll(self._library, "fp8spec_panel").value
+        self._tile = ctypes.c_int64.in_dll(self._library, "fp8spec_tile").value
         self._arena = torch.empty(0, dtype=torch.uint8)
         self._buffers: dict[str, Tensor] = {}
-        self._recording: Calls | None = None
+        self._recording: list[Callable[[], None]] | None = None
 
     def pack(self, weight: Weight) -> Weight:
-        size = -(-weight.outputs // self._panel) * self._panel * weight.inputs * weight.values.itemsize
+        outputs = weight.experts * -(-weight.outputs // self._panel) * self._panel
+        size = outputs * weight.inputs * weight.values.itemsize
         if len(self._arena) < size:  # small matrices share huge pages
             self._arena = allocate(max(size, _ARENA_BYTES) + _GUARD, self.device)[_GUARD:]
         packed, self._arena = self._arena[:size], self._arena[size:]
@@ -57,12 +60,23 @@ class CpuKernels:
         return k.unflatten(-1, (size, -1)).transpose(-1, -2), v.unflatten(-1, (-1, size))
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        self._recording = calls = Calls(self._library)
+        self._recording = stages = []
         try:
             work()
         finally:
             self._recording = None
-        return calls
+
+        def replay() -> None:
+            for stage in stages:
+                stage()
+
+        return replay
+
+    def enqueue(self, work: Callable[[], None]) -> None:
+        if self._recording is None:
+            work()
+        else:
+            self._recording.append(work)
 
     def arrange(self, state: State, shape: Shape, draft_limit: int | None = None) -> Batch:
         def items(name: str, bound: int) -> Items:
@@ -86,7 +100,8 @@ class CpuKernels:
         self, residual: Tensor, product: Tensor | None, gain: Tensor, eps: float, into: Weight, items: Items, last: bool
     ) -> Activations:
         out = self._activations(into, items)
-        self._call("norm", residual, product, gain, float(eps), into, items, last, out)
+        parts = (0, 0) if product is None else (len(product), product[0].numel())
+        self._call("norm", residual, product, *parts, gain, float(eps), into, items, last, out)
         return out
 
     def linear(self, x: Activations, weight: Weight, tokens: Items) -> Tensor:
@@ -109,8 +124,35 @@ class CpuKernels:
         self._call("gate", product, into, tokens, out)
         return out
 
-    def sample(self, x: Activations, head: Weight, state: State, batch: Batch) -> None:
-        self._call("sample", x, head, state, batch)
+    def route(self, logits: Tensor, router: Router, tokens: Items) -> Routes:
+        bound, top_k = len(tokens.table), router.top_k
+        pairs = Items(self._buffer("pairs", torch.int32, bound * top_k, 1), self._buffer("pairs count", torch.int32, 1))
+        starts = self._buffer("starts", torch.int32, router.weight.outputs + 1)
+        routes = Routes(self._buffer("shares", torch.float32, bound, top_k), pairs, starts)
+        self._call("route", logits, router, tokens, routes)
+        return routes
+
+    def expand(self, x: Activations, weight: Weight, routes: Routes) -> Tensor:
+        product = self._buffer("product", torch.float32, 1, len(routes.pairs.table), weight.outputs)
+        self._call("grouped", x, weight, routes, False, product)
+        return product
+
+    def contract(self, x: Activations, weight: Weight, routes: Routes) -> Tensor:
+        product = self._buffer("product", torch.float32, *reversed(routes.shares.shape), weight.outputs)
+        self._call("grouped", x, weight, routes, True, product)
+        return product
+
+    def sample(self, x: Activations, head: Weight, state: State, batch: Batch, split: HeadSplit | None = None) -> None:
+        shape, vocab = (batch.shape.samples, -(-head.outputs // self._tile)), state.logits.shape[1]
+        scores, tops, totals = (self._buffer(name, torch.float32, *shape) for name in ("scores", "tops", "totals"))
+        tokens = self._buffer("winners", torch.int32, *shape)
+        first = split.first if split else 0
+        self._call("head", x, head, first, vocab, state, batch, scores, tokens, tops, totals, shape[1])
+        if split:
+            scores, tokens = split.winners(scores, tokens)
+            if batch.shape.stored:
+                split.complete(state.logits[: shape[0]])
+        self._call("finish", scores, tokens, tops, totals, scores.shape[1], vocab, state, batch)
 
     def lookup(self, state: State, rows: int, shortest: int, longest: int) -> None:
         self._call("lookup", state, rows, shortest, longest)
@@ -120,10 +162,12 @@ class CpuKernels:
         self._call("read", tensor, tensor.nbytes, self._buffer("checksum", torch.int32, 1))
 
     def _call(self, kernel: str, *arguments: Any) -> None:
-        calls = self._recording or Calls(self._library)
-        calls.add(kernel, *arguments)
-        if calls is not self._recording:
-            calls()
+        if self._recording and isinstance(last := self._recording[-1], Calls):
+            last.add(kernel, *arguments)
+        else:
+            calls = Calls(self._library)
+            calls.add(kernel, *arguments)
+            self.enqueue(calls)
 
     def _buffer(self, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
         """Every layer reuses the same few buffers, so they stay in the cache. Recorded calls keep outgrown ones."""

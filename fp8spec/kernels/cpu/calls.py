@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8spec.kernels.tensors import Activations, Attention, Batch, Items, State, Weight
+from fp8spec.kernels.tensors import Activations, Attention, Batch, Items, Router, Routes, State, Weight
 
 _RECORD_BYTES = 512  # sizeof(Call)
 
@@ -70,11 +70,11 @@ def _flatten(values: tuple[Any, ...]) -> list[int | float]:
     return fields
 
 
-def _fields(v: Weight | Activations | Attention | Items | Batch | State) -> tuple[Any, ...]:
+def _fields(v: Weight | Activations | Attention | Items | Router | Routes | Batch | State) -> tuple[Any, ...]:
     """In the order of the structs in kernels/cpu/tables.h."""
     match v:
         case Weight():
-            return v.values, v.outputs, v.inputs, v.scales, v.bias, float(v.input_scale or 0)
+            return v.values, v.outputs, v.inputs, v.scales, v.bias, float(v.input_scale or 0), v.experts, v.blocked
         case Activations():
             return v.values, v.scales
         case Attention():
@@ -83,6 +83,10 @@ def _fields(v: Weight | Activations | Attention | Items | Batch | State) -> tupl
             return *shape, v.rotary, *cache, v.window, v.q_gain, v.k_gain, float(v.eps), v.fp8_products
         case Items():
             return v.table, v.count
+        case Router():
+            return v.weight, v.top_k, v.renormalize, v.recent
+        case Routes():
+            return v.shares, v.pairs, v.starts, *v.shares.shape
         case Batch():
             return v.shape.rows, v.draft, v.spans, v.tokens, v.samples
         case State():

@@ -5,13 +5,16 @@ Sums run in float64, where their order does not show once they are rounded: that
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from fp8spec.fp8 import E4M3FN, Format
+from fp8spec.kernels.protocol import HeadSplit
 from fp8spec.kernels.reference import ledger, sampling
-from fp8spec.kernels.tensors import Activations, Attention, Batch, Items, State, Weight
+from fp8spec.kernels.tensors import BLOCK, Activations, Attention, Batch, Items, Router, Routes, State, Weight
 from fp8spec.plan import Item, Shape, Slot, Span
 
 PROBABILITY_SCALE = 128.0  # small probabilities would vanish in FP8 without it
@@ -36,6 +39,9 @@ class ReferenceKernels:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return work
 
+    def enqueue(self, work: Callable[[], None]) -> None:
+        work()
+
     def arrange(self, state: State, shape: Shape, draft_limit: int | None = None) -> Batch:
         return ledger.arrange(state, shape, draft_limit)
 
@@ -52,7 +58,7 @@ class ReferenceKernels:
         return self._input(_rms_norm(x, gain, eps), into, items)
 
     def linear(self, x: Activations, weight: Weight, tokens: Items) -> Tensor:
-        return _padded(_matmul(x, weight, int(tokens.count)), tokens)[None]
+        return _padded(_matmul(x, weight, slice(int(tokens.count))), tokens)[None]
 
     def rope(self, qkv: Tensor, layer: Attention, state: State, batch: Batch) -> Tensor:
         live = _live(batch.tokens)
@@ -86,8 +92,35 @@ class ReferenceKernels:
         gate, up = self._total(product[:, : int(tokens.count)]).double().chunk(2, -1)
         return self._input((torch.nn.functional.silu(gate) * up).float(), into, tokens)
 
-    def sample(self, x: Activations, head: Weight, state: State, batch: Batch) -> None:
-        logits = _matmul(x, head, int(batch.samples.count))
+    def route(self, logits: Tensor, router: Router, tokens: Items) -> Routes:
+        live, top_k = _live(tokens), router.top_k
+        scores = self._total(logits[:, : len(live)])
+        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        shares = scores.double().softmax(1).gather(1, chosen)
+        if router.renormalize:
+            shares /= shares.sum(1, keepdim=True)
+        if router.recent is not None:
+            router.recent[live[:, Item.SOURCE]] = chosen.to(torch.uint8)
+        experts, order = chosen.flatten().sort(stable=True)
+        table = torch.full((len(tokens.table) * top_k, 1), -(2**30), dtype=torch.int32)
+        table[: len(order), 0] = order
+        starts = torch.searchsorted(experts, torch.arange(router.weight.outputs + 1)).int()
+        return Routes(_padded(shares.float(), tokens), Items(table, tokens.count * top_k), starts)
+
+    def expand(self, x: Activations, weight: Weight, routes: Routes) -> Tensor:
+        return _through_experts(x, weight, routes, routes.shares.shape[1])[None]
+
+    def contract(self, x: Activations, weight: Weight, routes: Routes) -> Tensor:
+        lines = _through_experts(x, weight, routes, 1).unflatten(0, routes.shares.shape)
+        return (lines * routes.shares[..., None]).transpose(0, 1).contiguous()
+
+    def sample(self, x: Activations, head: Weight, state: State, batch: Batch, split: HeadSplit | None = None) -> None:
+        logits = _matmul(x, head, slice(int(batch.samples.count)))
+        if split:  # the definition needs no economy, so all logits are exchanged
+            whole = torch.zeros(batch.shape.samples, state.logits.shape[1])
+            whole[: len(logits), split.first : split.first + head.outputs] = logits
+            split.complete(whole)
+            logits = whole[: len(logits)]
         picks = [sampling.pick(line, index, state, batch) for index, line in enumerate(logits)]
         (ledger.extend_drafts if batch.draft else ledger.verify)(state, batch, picks)
 
@@ -134,12 +167,27 @@ def _padded(live: Tensor, items: Items) -> Tensor:
     return out
 
 
-def _matmul(x: Activations, weight: Weight, count: int) -> Tensor:
-    lines = x.values[:count].double()
-    out = torch.cat([(lines @ block.double().T).float() for block in weight.values.split(2048)], 1)
+def _matmul(x: Activations, weight: Weight, lines: slice | Tensor) -> Tensor:
+    inputs, parts = x.values[lines].double(), []
+    for first in range(0, weight.outputs, 2048):
+        values = weight.values[first : first + 2048].double()
+        if weight.scales is not None and weight.blocked:
+            values *= weight.scales[:, first : first + 2048].T.repeat_interleave(BLOCK, 1)[:, : weight.inputs]
+        parts.append((inputs @ values.T).float())
+    out = torch.cat(parts, 1)
     if x.scales is not None and weight.scales is not None:
-        out = out * x.scales[:count, None] * weight.scales
+        out = out * x.scales[lines, None] * (1 if weight.blocked else weight.scales)
     return out if weight.bias is None else out + weight.bias
+
+
+def _through_experts(x: Activations, weight: Weight, routes: Routes, pairs_per_line: int) -> Tensor:
+    out = torch.full((len(routes.pairs.table), weight.outputs), math.nan)
+    for expert, (start, end) in enumerate(pairwise(routes.starts.tolist())):
+        if start < end:
+            own, pairs = slice(expert * weight.outputs, (expert + 1) * weight.outputs), routes.pairs.table[start:end, 0]
+            scales = None if weight.scales is None else weight.scales[..., own]
+            out[pairs] = _matmul(x, replace(weight, values=weight.values[own], scales=scales), pairs // pairs_per_line)
+    return out
 
 
 def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:

@@ -184,7 +184,7 @@ class TritonKernels:
         self._launch(rowwise.gate, (len(tokens.table),), tokens.count, **options)
         return out
 
-    def sample(self, x: Activations, head: Weight, state: State, batch: Batch) -> None:
+    def sample(self, x: Activations, head: Weight, state: State, batch: Batch, split: None = None) -> None:
         samples, bound, tiles = batch.samples, batch.shape.samples, cdiv(head.outputs, lm_head.COLUMNS.value)
         tile = self.table.pick("head", weight_key(head), bound)
         winners = {"tile_scores": self._floats(bound, tiles), "tile_tokens": self._ints(bound, tiles)}
