@@ -50,12 +50,12 @@ def scramble(draft: Path, folder: Path) -> Path:
     return folder
 
 
-def race(engines: dict[str, Engine], batches: list[list[list[int]]], tokens: int) -> dict[str, float]:
+def race(engines: dict[str, Engine], batches: list[list[list[int]]], **sampling: float) -> dict[str, float]:
     lanes = {name: Lane(engine) for name, engine in engines.items()}
     for batch in batches:
         for lane in lanes.values():
             for index, prompt in enumerate(batch):
-                lane.engine.add(Request(str(index), prompt, SamplingParams(temperature=0, max_tokens=tokens)))
+                lane.engine.add(Request(str(index), prompt, SamplingParams(**sampling)))
         while busy := [lane for lane in lanes.values() if lane.engine.busy]:
             min(busy, key=lambda lane: lane.tokens).step()
     return {name: lane.tokens / lane.seconds for name, lane in lanes.items()}
@@ -85,7 +85,7 @@ def main() -> None:
     prompts = (tokenizer.encode(tokenizer.render_chat(chat), add_special_tokens=False) for chat in chats)
     for clients in args.clients:
         batches = [[next(prompts) for _ in range(clients)] for _ in range(-(-args.count // clients))]
-        report["tps"][clients] = rates = race(engines, batches, args.tokens)
+        report["tps"][clients] = rates = race(engines, batches, temperature=0, max_tokens=args.tokens)
         print(clients, {name: round(rate, 2) for name, rate in rates.items()}, flush=True)
     args.output.mkdir(parents=True, exist_ok=True)
     (args.output / "draft_length.json").write_text(json.dumps(report, indent=1))

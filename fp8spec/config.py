@@ -21,11 +21,14 @@ class SpeculativeConfig:
     max_model_len: int | None = None
     prompt_lookup_min: int = 2
     prompt_lookup_max: int = 5
+    expert_prefetch: bool = False  # while drafting, warm the experts that a mixture will probably need
 
     def __post_init__(self) -> None:
         _check_fields(self, may_be_zero={"num_speculative_tokens"})
         if (self.num_speculative_tokens or 0) > MAX_DRAFTS:
             raise Fp8SpecError(f"num_speculative_tokens is {self.num_speculative_tokens}; the most is {MAX_DRAFTS}")
+        if not isinstance(self.expert_prefetch, bool):
+            raise Fp8SpecError(f"expert_prefetch is {self.expert_prefetch!r}; it must be true or false")
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise Fp8SpecError("prompt_lookup_min is above prompt_lookup_max")
         if self.model and self.method in ("ngram", "none"):

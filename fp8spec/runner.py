@@ -8,6 +8,7 @@ from itertools import product
 
 import numpy as np
 
+from fp8spec.decode.prefetch import ExpertPrefetcher
 from fp8spec.decode.step import Drafter, ModelDrafter, NgramDrafter, Step
 from fp8spec.decode.streams import GpuStream, HostStream
 from fp8spec.decode.upload import Uploader
@@ -41,7 +42,9 @@ class Runner:
         elif setup.method == "ngram":
             drafter = NgramDrafter(kernels, config.speculative.prompt_lookup_min, config.speculative.prompt_lookup_max)
         target = load_model(setup.target, fp8_products=config.fp8_attention)
-        self.step = Step(target, drafter, setup.allocate_state(kernels.device))
+        prefetcher = ExpertPrefetcher(target) if config.speculative.expert_prefetch else None
+        state = setup.allocate_state(kernels.device)
+        self.step = Step(prefetcher.model if prefetcher else target, drafter, state, prefetcher)
         self.stream = GpuStream(kernels.device) if kernels.device.type == "cuda" else HostStream()
         self.upload = Uploader(self.step.state, self.stream, limits.page_size)
         # Kernels skip dead lines, so padding is nearly free. But tiles are chosen by the bounds, so keep those close.

@@ -101,6 +101,10 @@ def resolve(config: EngineConfig, device: Device, weights: bool = True) -> Setup
         "scratch": (limits.tokens + limits.sequences) * max(_scratch_per_token(m.spec) for m in models.values())
         + (GIB if device.gpu else 0),  # the partial sums of split-K, of attention and of the head
     }
+    if speculative.expert_prefetch:
+        if not (spec.mixture and drafts):
+            raise Fp8SpecError("expert_prefetch needs a mixture of experts, and a drafter")
+        overhead["expert prefetch"] = len(spec.mixture.layers) * target.vocab * spec.mixture.top_k
     if device.gpu and not config.enforce_eager:
         overhead["graphs"] = 2 * GIB  # their pool repeats the scratch of the largest decode step
     memory = plan_memory(config, device, models, overhead, limits.page_size, limits.sequences)

@@ -1,10 +1,12 @@
 """The step. Prompt chunks, plain decoding and speculation are all rows of it, and no value returns to the host."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from torch import Tensor
 
+from fp8spec.decode.prefetch import ExpertPrefetcher
 from fp8spec.kernels.protocol import Kernels
 from fp8spec.kernels.tensors import Batch, State
 from fp8spec.models.transformer import Model
@@ -12,8 +14,8 @@ from fp8spec.plan import StepShape
 
 
 class Drafter(Protocol):
-    def propose(self, state: State, shape: StepShape) -> None:
-        """Write up to `Row.ROOM` drafts after each row's known tokens."""
+    def propose(self, state: State, shape: StepShape) -> Iterator[None]:
+        """Write up to `Row.ROOM` drafts after each row's known tokens. Yields once for each index of the run."""
 
     def observe(self, hidden: Tensor, batch: Batch) -> None:
         """See the target's residual stream after verification, for drafters that build on it."""
@@ -27,10 +29,15 @@ class Step:
     target: Model
     drafter: Drafter | None
     state: State
+    prefetcher: ExpertPrefetcher | None = None
 
     def draft(self, shape: StepShape) -> None:
-        if self.drafter:
-            self.drafter.propose(self.state, shape)
+        prefetcher = self.prefetcher if shape.drafts else None
+        for index, _ in enumerate(self.drafter.propose(self.state, shape) if self.drafter else ()):
+            if prefetcher:
+                prefetcher.start(self.state, shape, index)
+        if prefetcher:
+            prefetcher.finish()
 
     def verify(self, shape: StepShape) -> None:
         batch = self.target.kernels.arrange(self.state, shape.target)
@@ -44,12 +51,14 @@ class ModelDrafter(Drafter):
     model: Model
     max_len: int
 
-    def propose(self, state: State, shape: StepShape) -> None:
+    def propose(self, state: State, shape: StepShape) -> Iterator[None]:
         if (bounds := shape.draft) is None:
             return
+        yield
         for _ in range(max(shape.drafts, 1)):
             self.model.run(state, self.model.kernels.arrange(state, bounds, self.max_len))
             bounds = replace(bounds, tokens=bounds.rows, longest=1)
+            yield
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,7 @@ class NgramDrafter(Drafter):
     shortest: int
     longest: int
 
-    def propose(self, state: State, shape: StepShape) -> None:
+    def propose(self, state: State, shape: StepShape) -> Iterator[None]:
         if shape.drafts:
             self.kernels.lookup(state, shape.target.rows, self.shortest, self.longest)
+            yield from [None] * (shape.drafts + 1)

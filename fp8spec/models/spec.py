@@ -163,7 +163,7 @@ class ModelSpec:
             quantization=quantization or Quantization.parse(raw.get("quantization_config"), source),
             biased=ARCHITECTURES[kind].get("biased", biased),
             qk_norm=ARCHITECTURES[kind].get("qk_norm", False),
-            mixture=mixture,
+            mixture=mixture if mixture and mixture.layers else None,
         )
 
     def mixture_at(self, layer: int) -> Mixture | None:

@@ -21,7 +21,9 @@ class _Point:
 class CostCurve:
     """Seconds by tokens in the pass. Where it knows nothing it guesses low, so that the size gets tried."""
 
-    def __init__(self) -> None:
+    def __init__(self, sparsity: float = 1.0) -> None:
+        """`sparsity` is the share of a layer's experts that one token uses."""
+        self._sparsity = sparsity
         self._points: dict[int, _Point] = {}
         self._clock = 0
         self._x, self._y = [0.0], [0.0]
@@ -30,7 +32,17 @@ class CostCurve:
         return bool(self._points)
 
     def __call__(self, tokens: float | np.ndarray) -> np.ndarray:
-        return np.asarray(np.interp(tokens, self._x, self._y))
+        return np.asarray(np.interp(self._work(tokens), self._x, self._y))
+
+    def _work(self, tokens: float | np.ndarray) -> np.ndarray:
+        """The axis along which cost is convex.
+
+        In a mixture, each further token brings fewer experts that no other has, so by tokens the first drafts would
+        look like noise, and far too cheap. Its axis is the experts that a pass is expected to read.
+        """
+        if self._sparsity == 1:
+            return np.asarray(tokens)
+        return np.asarray((1 - (1 - self._sparsity) ** tokens) / self._sparsity + tokens / 256)
 
     def add(self, tokens: float, seconds: float) -> None:
         self._clock += 1
@@ -59,9 +71,10 @@ class CostCurve:
         y: list[float] = []
         points = [point for _, point in sorted(self._points.items())]
         for point in [point for point in points if point.count >= _TRIALS or point.tokens >= _LONG] or points:
-            while len(x) > 1 and (y[-1] - y[-2]) * (point.tokens - x[-1]) > (point.seconds - y[-1]) * (x[-1] - x[-2]):
+            work = float(self._work(point.tokens))
+            while len(x) > 1 and (y[-1] - y[-2]) * (work - x[-1]) > (point.seconds - y[-1]) * (x[-1] - x[-2]):
                 del x[-1], y[-1]
-            x.append(point.tokens)
+            x.append(work)
             y.append(point.seconds)
         y = [min(y[i:]) for i in range(len(y))]
         slope = max((y[-1] - y[-2]) / (x[-1] - x[-2]) if len(x) > 1 else 0, y[-1] / x[-1] / 4)

@@ -46,13 +46,14 @@ class FixedLength:
 
 
 class AdaptiveLength:
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, sparsity: float = 1.0) -> None:
+        """`sparsity` is the share of the target's experts that one token uses."""
         self.most = most
         self.overall = Rate(0.7, 2)
         self.by_confidence = [Rate(0.3 + 0.68 * (b + 0.5) / BINS, 4) for b in range(BINS)]
         self.frequency = np.ones(BINS)  # of each confidence bin
         self.draft_cost = CostCurve()
-        self.verify_cost = CostCurve()
+        self.verify_cost = CostCurve(sparsity)
         self.overhead = 0.0  # what recent decode steps took beyond the curve: attention, which drafts hardly add to
         self.credit = 0.0  # seconds saved up for a probe
         self._doubtful = False  # drafting is off only for want of acceptance

@@ -114,3 +114,20 @@ def test_a_request_that_rejects_its_drafts_gets_fewer():
     device.row = biased
     device.run(2, None, 400)
     assert rooms[0] > 1.2 * rooms[1]
+
+
+class Mixture(Device):
+    """A pass is bound by the experts that it reads: 2 of 16 for each token."""
+
+    def seconds(self, tokens):
+        return 0.1 + 0.9 * 8 * (1 - (7 / 8) ** tokens)
+
+
+def test_it_pays_for_the_experts_that_drafts_touch():
+    def speed(control):
+        device = Mixture(control)
+        device.run(64, 0.6, 5)  # a large pass, where further tokens are nearly free
+        return device.run(1, 0.6, 600)[0]
+
+    best = max(speed(FixedLength(drafts)) for drafts in range(4))
+    assert speed(AdaptiveLength(8, sparsity=1 / 8)) > 0.95 * best > speed(AdaptiveLength(8))
