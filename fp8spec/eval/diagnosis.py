@@ -14,6 +14,7 @@ from fp8spec.eval.baseline import Baseline
 from fp8spec.eval.rounding import ChangedCache, changed_logits, linears, rounded
 from fp8spec.models.checkpoint import Checkpoint
 from fp8spec.models.loading import Source
+from fp8spec.models.reader import Reader
 from fp8spec.models.spec import MATRICES, ModelSpec
 
 TOKENS = 384  # of the longest passage. There are six passes and one backward.
@@ -54,6 +55,7 @@ class _Stored:
         assert source.folder is not None
         self.source, self.checkpoint = source, Checkpoint(source.folder)
         self.scale = cache(lambda name: float(self.checkpoint.read(name)))
+        self.input_scale = cache(Reader(source.folder, source.spec.quantization, torch.device("cpu")).input_scale)
 
     def weight(self, name: str, like: Tensor) -> Tensor:
         values = self.checkpoint.read(name).to(like.device).float()
@@ -66,7 +68,7 @@ class _Stored:
     def activations(self, module: str, x: Tensor) -> Tensor:
         if not self.source.is_fp8(module):
             return x
-        return rounded(x, self.scale(f"{module}.input_scale") if self.source.spec.quantization.static else None)
+        return rounded(x, self.input_scale(module))
 
     def cached(self, module: str, x: Tensor) -> Tensor:
         if self.source.kv_dtype != "fp8":

@@ -1,38 +1,201 @@
-"""A checkpoint's `quantization_config`, parsed once."""
+"""A checkpoint's `quantization_config`, parsed once, whichever tool wrote it."""
 
+import re
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from fnmatch import translate
+from functools import cache
 from typing import Any
 
 from fp8spec.errors import Fp8SpecError
+from fp8spec.kernels.tensors import BLOCK
+
+_EXPERT_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_WEIGHT_ONLY = "was made for 16-bit activations; here the inputs of its FP8 matrices are rounded per token"
+_BEFORE_NORM = "has KV scales from before its QK norm, which do not fit the keys that are cached"
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How one FP8 matrix is stored."""
+
+    blocked: bool = False  # a scale for each BLOCK x BLOCK weights, not for the whole or for each row
+    static: bool = False  # its input has a calibrated scale
+    weight_only: bool = False  # its maker left the input unrounded
 
 
 @dataclass(frozen=True)
 class Quantization:
-    fp8: bool = False  # the layers' matrices are FP8, but for those that match `exclude`
+    """A pattern is a glob over a module's name, or a regular expression after `re:`."""
+
+    fp8: bool = False  # some matrices are FP8
+    kv_scales: bool = False  # every layer has calibrated ones
+    method: str | None = None  # `quant_method`
     exclude: tuple[str, ...] = ()
-    static: bool = False  # each matrix's input has a calibrated scale
-    kv_scales: bool = False
+    rules: tuple[tuple[tuple[str, ...], Scheme | None], ...] = ((("*",), Scheme()),)  # the first match decides
+    caveats: tuple[str, ...] = ()  # what its user should be told
+
+    def scheme(self, *names: str) -> Scheme | None:
+        """Of the module that has these names; None if it is not quantized."""
+        if not self.fp8 or _matches(names, self.exclude):
+            return None
+        return next((scheme for patterns, scheme in self.rules if _matches(names, patterns)), None)
 
     def covers(self, module: str) -> bool:
-        return self.fp8 and not any(fnmatchcase(module, pattern) for pattern in self.exclude)
+        return self.scheme(*spellings(module)) is not None
+
+    def scales_per_row(self, module: str, inputs: int) -> int:
+        scheme = self.scheme(*spellings(module))
+        return -(-inputs // BLOCK) if scheme and scheme.blocked else 1
 
     @staticmethod
-    def parse(raw: dict[str, Any] | None, source: str) -> "Quantization":
+    def parse(raw: dict[str, Any] | None, source: str, qk_norm: bool = False) -> "Quantization":
         if not raw:
             return Quantization()
-        if raw.get("quant_method") != "quark":
-            raise Fp8SpecError(f"{source}: quantization {raw.get('quant_method')!r} is not supported, only Quark's FP8")
-        schemes = [raw.get("global_quant_config") or {}, *(raw.get("layer_quant_config") or {}).values()]
-        for scheme in schemes:
-            for part in ("weight", "input_tensors"):
-                spec = scheme.get(part) or {}
-                if spec.get("dtype") != "fp8_e4m3" or spec.get("qscheme") not in ("per_tensor", "per_channel"):
-                    found = f"{spec.get('dtype')}, {spec.get('qscheme')}"
-                    raise Fp8SpecError(f"{source}: {part} must be fp8_e4m3, per tensor or channel, not {found}")
-        return Quantization(
-            fp8=True,
-            exclude=tuple(raw.get("exclude") or ()),
-            static=not schemes[0]["input_tensors"].get("is_dynamic"),
-            kv_scales=bool((raw.get("export") or {}).get("kv_cache_group")),
-        )
+        try:
+            method = raw.get("quant_method")
+            if method not in _PARSERS:
+                raise Fp8SpecError(f"quantization {method!r} is not supported, only FP8 as {', '.join(_PARSERS)}")
+            exclude, rules, kv_scales = _PARSERS[method](raw)
+            for patterns in (exclude, *(patterns for patterns, _ in rules)):
+                _compile(patterns)
+        except Fp8SpecError as error:
+            raise Fp8SpecError(f"{source}: {error}") from None
+        except (AttributeError, KeyError, TypeError, re.error) as error:
+            raise Fp8SpecError(f"{source}: quantization_config is malformed ({error!r})") from error
+        schemes = [scheme for _, scheme in rules if scheme]
+        caveats = [_WEIGHT_ONLY] if any(scheme.weight_only for scheme in schemes) else []
+        # Only Quark writes `export`. Unless told otherwise it watches k_proj's output, which a QK norm then rescales.
+        if kv_scales and qk_norm and "export" in raw and not raw.get("kv_cache_post_rope"):
+            kv_scales, caveats = False, [*caveats, _BEFORE_NORM]
+        return Quantization(bool(schemes), kv_scales, method, exclude, tuple(rules), tuple(caveats))
+
+
+def spellings(name: str) -> list[str]:
+    """A module's or tensor's name, then those that tools give it since transformers 5 renamed Mixtral's in memory."""
+    if ".block_sparse_moe." not in name:
+        return [name]
+    renamed = ".".join(_EXPERT_PARTS.get(part, part) for part in name.split("."))
+    return [name, renamed, renamed.replace(".block_sparse_moe.", ".mlp.")]
+
+
+def _matches(names: tuple[str, ...], patterns: tuple[str, ...]) -> bool:
+    return any(pattern.match(name) for pattern in _compile(patterns) for name in names)
+
+
+@cache
+def _compile(patterns: tuple[str, ...]) -> list[re.Pattern[str]]:
+    """Globs become one expression, because a large mixture tries hundreds of them on each of 36,000 modules."""
+    globs = "|".join(translate(pattern) for pattern in patterns if not pattern.startswith("re:"))
+    expressions = [pattern.removeprefix("re:") for pattern in patterns if pattern.startswith("re:")]
+    return [re.compile(expression) for expression in expressions + ([globs] if globs else [])]
+
+
+_Parsed = tuple[tuple[str, ...], list[tuple[tuple[str, ...], Scheme | None]], bool]  # exclude, rules, kv_scales
+
+
+def _quark(raw: dict[str, Any]) -> _Parsed:
+    export, overrides = raw.get("export") or {}, raw.get("layer_quant_config") or {}
+    _require("export", export, weight_format=("real_quantized", None))
+    for algorithm in raw.get("algo_config") or ():  # the others are folded into the weights
+        _require("rotation at run time", algorithm, r3=(False, None), r4=(False, None))
+        _require("rotation at run time", algorithm, online_r1_rotation=(False, None))
+    default = (raw.get("layer_type_quant_config") or {}).get("Linear") or raw["global_quant_config"]
+    _require("global_quant_config", default, output_tensors=(None,))
+    by_priority = sorted(overrides.items(), key=lambda item: "*" in item[0])
+    rules = [((pattern,), _quark_scheme(layer)) for pattern, layer in [*by_priority, ("*", default)]]
+    outputs = [spec for layer in overrides.values() if (spec := layer.get("output_tensors"))]
+    for spec in outputs:
+        _require("output_tensors", spec, dtype=("fp8_e4m3",), qscheme=("per_tensor",), symmetric=(True, None))
+    kv_scales = bool(export.get("kv_cache_group")) and not any(spec.get("is_dynamic") for spec in outputs)
+    return _names(raw, "exclude"), rules, kv_scales
+
+
+def _quark_scheme(layer: dict[str, Any]) -> Scheme | None:
+    weight, inputs = layer.get("weight"), layer.get("input_tensors")
+    _require("a layer", layer, bias=(None,))
+    if not weight:
+        _require("a layer with unquantized weights", layer, input_tensors=(None,))
+        return None
+    if isinstance(weight, list) or isinstance(inputs, list):
+        raise Fp8SpecError("quantization in several stages is not supported")
+    _require("weight", weight, dtype=("fp8_e4m3",), qscheme=("per_tensor", "per_channel", "per_block"))
+    _require("weight", weight, symmetric=(True, None), is_dynamic=(False, None))
+    if weight["qscheme"] == "per_channel":
+        _require("weight", weight, ch_axis=(0,))
+    if blocked := weight["qscheme"] == "per_block":
+        _require("weight", weight, block_size=([BLOCK, BLOCK],))
+    if not inputs:
+        return Scheme(blocked, weight_only=True)
+    _require("input_tensors", inputs, dtype=("fp8_e4m3",), symmetric=(True, None))
+    if static := not inputs.get("is_dynamic"):
+        _require("static input_tensors", inputs, qscheme=("per_tensor",))
+    return Scheme(blocked, static)
+
+
+def _compressed_tensors(raw: dict[str, Any]) -> _Parsed:
+    if raw.get("transform_config"):
+        raise Fp8SpecError("transform_config (rotations) is not supported")
+    _require("sparsity_config", raw.get("sparsity_config") or {}, format=("dense", None))
+    if raw.get("moe_sparsity_config"):
+        raise Fp8SpecError("moe_sparsity_config (pruned experts) is not supported")
+    targets: dict[str, Scheme] = {}
+    for group in (raw.get("config_groups") or {}).values():
+        names = _names(group, "targets")
+        if not all(name.endswith("Attention") for name in names):  # such a group adds Q's scale, which is not needed
+            targets |= dict.fromkeys(names, _compressed_scheme(group))
+    if kv := raw.get("kv_cache_scheme"):
+        _require_fp8("kv_cache_scheme", kv, strategy=("tensor",))
+    # The library's own order: names, then expressions, then classes.
+    ordered = sorted(targets, key=lambda target: (target == "Linear", target.startswith("re:"), target))
+    return (
+        _names(raw, "ignore"),
+        [(("*" if target == "Linear" else target,), targets[target]) for target in ordered],
+        bool(kv and not kv.get("dynamic")),
+    )
+
+
+def _compressed_scheme(group: dict[str, Any]) -> Scheme:
+    weights, inputs = group.get("weights") or {}, group.get("input_activations")
+    _require_fp8("weights", weights, strategy=("tensor", "channel", "block"), dynamic=(False, None))
+    _require("a group", group, output_activations=(None,))
+    if blocked := weights["strategy"] == "block":
+        _require("weights", weights, block_structure=([BLOCK, BLOCK], f"{BLOCK}x{BLOCK}"))
+    if not inputs:
+        return Scheme(blocked, weight_only=True)
+    _require_fp8("input_activations", inputs)
+    if static := not inputs.get("dynamic"):
+        _require("static input_activations", inputs, strategy=("tensor",))
+    return Scheme(blocked, static)
+
+
+def _fp8(raw: dict[str, Any]) -> _Parsed:
+    _require("fp8", raw, fmt=("e4m3", None), store_dtype=(None,), weight_block_size=([BLOCK, BLOCK], None))
+    _require("fp8", raw, activation_scheme=("static", "dynamic", None), kv_cache_scheme=("static", "dynamic", None))
+    inputs = raw["activation_scheme"]
+    scheme = Scheme(raw.get("weight_block_size") is not None, inputs == "static", weight_only=inputs is None)
+    # An entry is any run of whole parts of a name: `mlp.gate` must not take in `mlp.gate_proj`.
+    names = _names(raw, "ignored_layers") + _names(raw, "modules_to_not_convert")
+    forms = ("{}", "{}.*", "*.{}", "*.{}.*")
+    exclude = tuple(form.format(name) for name in names for form in forms[: 1 if name.startswith("re:") else None])
+    return exclude, [(("*",), scheme)], raw.get("kv_cache_scheme") == "static"
+
+
+_PARSERS = {"quark": _quark, "compressed-tensors": _compressed_tensors, "fp8": _fp8}
+
+
+def _require(where: str, section: dict[str, Any], **allowed: tuple[Any, ...]) -> None:
+    for key, values in allowed.items():
+        if (found := section.get(key)) not in values:
+            choices = " or ".join(repr(value) for value in values if value is not None)
+            raise Fp8SpecError(f"{where}: {key} {found!r} is not supported" + (f", only {choices}" if choices else ""))
+
+
+def _require_fp8(where: str, section: dict[str, Any], **allowed: tuple[Any, ...]) -> None:
+    _require(where, section, type=("float",), num_bits=(8,), symmetric=(True, None), **allowed)
+
+
+def _names(section: dict[str, Any], key: str) -> tuple[str, ...]:
+    names = section.get(key) or []
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise Fp8SpecError(f"{key} is {names!r}; it must be a list of names")
+    return tuple(names)

@@ -1,6 +1,8 @@
 """Reading a checkpoint's tensors by name, checked against its config."""
 
+import logging
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -8,9 +10,15 @@ from torch import Tensor
 
 from fp8spec.errors import Fp8SpecError
 from fp8spec.fp8 import E4M3FN
-from fp8spec.kernels.tensors import Weight
+from fp8spec.kernels.tensors import BLOCK, Weight
 from fp8spec.models.checkpoint import Checkpoint
-from fp8spec.models.quantization import Quantization
+from fp8spec.models.quantization import Quantization, Scheme, spellings
+
+log = logging.getLogger(__name__)
+
+_KV_SCALES = ("{x}_scale", "{x}_proj.output_scale", "{x}_proj.{x}_scale", "kv_scale")
+# Old checkpoints store RoPE's frequencies. Q and the probabilities are scaled as they are computed.
+_HARMLESS = ("rotary_emb.inv_freq", "q_proj.output_scale", "self_attn.q_scale", "prob_output_scale")
 
 
 class Reader:
@@ -19,69 +27,129 @@ class Reader:
     def __init__(self, folder: Path | None, quantization: Quantization, device: torch.device) -> None:
         self.folder, self.quantization, self.device = folder, quantization, device
         self.checkpoint = Checkpoint(folder) if folder else None
-        self.unused = set(self.checkpoint.files) if self.checkpoint else set()
+        self.names = frozenset(self.checkpoint.files if self.checkpoint else ())
+        self.unused = set(self.names)
 
     def tensor(self, name: str, *shapes: tuple[int, ...], fp8: bool = False) -> Tensor:
         if self.checkpoint is None:
             return _dummy(name, shapes[0], fp8, self.device)
         tensor = self.checkpoint.read(name)
         self.unused.discard(name)
-        if tensor.shape not in shapes or not (tensor.dtype == E4M3FN.dtype if fp8 else tensor.itemsize > 1):
-            wanted = f"{'FP8' if fp8 else 'unquantized'} {list(shapes[0])}"
+        unquantized = tensor.is_floating_point() and tensor.itemsize > 1
+        if tensor.shape not in shapes or not (tensor.dtype == E4M3FN.dtype if fp8 else unquantized):
+            wanted = f"{'FP8 (e4m3fn)' if fp8 else 'unquantized'} {list(shapes[0])}"
             raise self.error(f"{name} is {tensor.dtype} {list(tensor.shape)}, but config.json calls for {wanted}")
         return tensor
 
     def vector(self, name: str, size: int) -> Tensor:
         return self.tensor(name, (size,)).to(self.device, torch.float32, copy=True)
 
-    def scales(self, name: str, size: int) -> Tensor:
-        scales = self.tensor(name, (size,), (size, 1), (), (1,)).float().flatten()
-        if self.checkpoint and not (scales.isfinite() & (scales > 0)).all():
-            raise self.error(f"{name} must be positive and finite")
-        return scales.expand(size)
-
-    def scale(self, name: str) -> float:
-        return float(self.scales(name, 1)) if self.checkpoint else 0.05
-
-    def kv_scales(self, layer: int) -> tuple[float, float]:
-        if not self.quantization.kv_scales:
-            return 1.0, 1.0
-        k, v = (self.scale(f"model.layers.{layer}.self_attn.{x}_proj.output_scale") for x in "kv")
-        return k, v
-
     def matrix(self, parts: dict[str, tuple[int, int]], biased: bool = False) -> Weight:
-        """The modules, one below the other."""
-        quantization = self.quantization
-        fp8 = quantization.covers(next(iter(parts)))
-        if any(quantization.covers(module) != fp8 for module in parts):
-            raise self.error(f"{', '.join(parts)} run as one matrix, so all or none of them must be FP8")
-        values = torch.cat([self.tensor(f"{module}.weight", shape, fp8=fp8) for module, shape in parts.items()])
+        """The modules, one below the other. Each keeps its own scales, so that no weight is rounded twice."""
+        schemes = {self._scheme(module) for module in parts}
+        if len(schemes) > 1:
+            rule = "all or none of them must be FP8" if None in schemes else "they must share a scheme"
+            raise self.error(f"{', '.join(parts)} run as one matrix, so {rule}")
+        scheme, stored = schemes.pop(), {self._spellings(module)[0]: shape for module, shape in parts.items()}
+        values = torch.cat([self.tensor(f"{m}.weight", shape, fp8=bool(scheme)) for m, shape in stored.items()])
         weight = Weight(values, *values.shape)
         if biased:
-            weight = replace(weight, bias=torch.cat([self.vector(f"{m}.bias", s[0]) for m, s in parts.items()]))
-        if fp8:
-            if self.checkpoint and (values.view(torch.uint8) & 0x7F).max() == 0x7F:
-                raise self.error(f"{' or '.join(parts)} holds NaN; the checkpoint is damaged, or not e4m3fn")
-            weight = replace(
-                weight, scales=torch.cat([self.scales(f"{m}.weight_scale", s[0]) for m, s in parts.items()])
-            )
-            if quantization.static:
-                weight = replace(weight, input_scale=max(self.scale(f"{module}.input_scale") for module in parts))
-        return weight
+            weight = replace(weight, bias=torch.cat([self.vector(f"{m}.bias", s[0]) for m, s in stored.items()]))
+        if scheme is None:
+            return weight
+        if self.checkpoint and (values.view(torch.uint8) & 0x7F).max() == 0x7F:
+            raise self.error(f"{' or '.join(stored)} holds NaN; the checkpoint is damaged, or not e4m3fn")
+        scales = torch.cat([self._weight_scales(module, scheme, *shape) for module, shape in stored.items()], -1)
+        return replace(
+            weight, scales=scales, input_scale=max(self.input_scale(module) or 0 for module in parts) or None
+        )
+
+    def dequantized(self, module: str, shape: tuple[int, int], dtype: torch.dtype = torch.float32) -> Tensor:
+        """A module's real weights: in `dtype` if they are stored in FP8, and else as they are stored.
+
+        The tensor decides, because configs often fail to list an unquantized head or router.
+        """
+        name = f"{self._spellings(module)[0]}.weight"
+        if self.checkpoint is None or self.checkpoint.read(name).dtype != E4M3FN.dtype:
+            return self.tensor(name, shape)
+        weight = self.matrix({module: shape})
+        assert weight.scales is not None
+        result, scales = torch.empty(shape, dtype=dtype), weight.scales.view(-1, shape[0]).T
+        for rows in (slice(row, row + 512) for row in range(0, shape[0], 512)):  # a whole head in float32 takes 4 GB
+            factors = scales[rows].repeat_interleave(BLOCK, 1)[:, : shape[1]] if weight.blocked else scales[rows]
+            result[rows] = weight.values[rows].float() * factors
+        return result
+
+    def input_scale(self, module: str) -> float | None:
+        """None unless the module is FP8 with a calibrated input."""
+        if not ((scheme := self._scheme(module)) and scheme.static):
+            return None
+        stored = self._spellings(module)[0]
+        return self._scale(self._first(f"{stored}.input_scale", f"{stored}.activation_scale"))
+
+    def kv_scales(self, layer: int) -> tuple[float, float]:
+        """The checkpoint's, even if its config does not declare them. Without any they are 1."""
+        if self._kv_form is None:
+            return 1.0, 1.0
+        k, v = (self._scale(f"model.layers.{layer}.self_attn.{self._kv_form.format(x=x)}") for x in "kv")
+        return k, v
 
     def check_all_used(self) -> None:
-        # Old checkpoints store RoPE's frequencies. Q and the probabilities are scaled as they are computed.
-        harmless = ("rotary_emb.inv_freq", "q_proj.output_scale", "prob_output_scale")
-        if unused := sorted(name for name in self.unused if not name.endswith(harmless)):
+        if unused := sorted(name for name in self.unused if not self._is_harmless(name)):
             raise self.error(f"{unused[0]} has no place in the model that config.json describes ({len(unused)} in all)")
 
     def error(self, message: str) -> Fp8SpecError:
         return Fp8SpecError(f"{self.folder}: {message}")
 
+    def _is_harmless(self, name: str) -> bool:
+        if self.checkpoint and name.endswith("_zero_point"):
+            return not self.checkpoint.read(name).float().any()
+        return name.endswith(_HARMLESS)
+
+    @cached_property
+    def _kv_form(self) -> str | None:
+        """The one of _KV_SCALES that the checkpoint uses. If some layer has scales, all must."""
+        tails = {name.partition(".self_attn.")[2] for name in self.names}
+        form = next((form for form in _KV_SCALES if tails & {form.format(x=x) for x in "kv"}), None)
+        if self.quantization.kv_scales:
+            return form or _KV_SCALES[self.quantization.method == "quark"]
+        if form:
+            log.info("%s holds KV scales that are used only if an FP8 cache is asked for", self.folder)
+        return form
+
+    def _spellings(self, module: str) -> list[str]:
+        """The module's name in this checkpoint, then those that it may have had in its maker's memory."""
+        names = spellings(module)
+        return names[next((i for i, name in enumerate(names) if f"{name}.weight" in self.names), 0) :]
+
+    def _scheme(self, module: str) -> Scheme | None:
+        return self.quantization.scheme(*self._spellings(module))
+
+    def _first(self, *names: str) -> str:
+        """The first that is present, or else the one to ask for."""
+        return next((name for name in names if name in self.names), names[0])
+
+    def _weight_scales(self, module: str, scheme: Scheme, outputs: int, inputs: int) -> Tensor:
+        names = [f"{module}.weight_scale", f"{module}.weight_scale_inv"]  # despite its name, that too is a multiplier
+        name = self._first(*(reversed(names) if scheme.blocked and self.quantization.method == "fp8" else names))
+        if scheme.blocked:
+            blocks = self._scales(name, (-(-outputs // BLOCK), -(-inputs // BLOCK)))
+            return blocks.T.repeat_interleave(BLOCK, 1)[:, :outputs]
+        return self._scales(name, (outputs,), (outputs, 1), (), (1,), (1, 1)).flatten().expand(outputs)
+
+    def _scale(self, name: str) -> float:
+        return float(self._scales(name, (), (1,), (1, 1))) if self.checkpoint else 0.05
+
+    def _scales(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
+        scales = self.tensor(name, *shapes).float()
+        if self.checkpoint and not (scales.isfinite() & (scales > 0)).all():
+            raise self.error(f"{name} must be positive and finite")
+        return scales
+
 
 def _dummy(name: str, shape: tuple[int, ...], fp8: bool, device: torch.device) -> Tensor:
     """Values of a realistic size. A short random block is repeated, since drawing billions takes minutes."""
-    if len(shape) < 2:
+    if len(shape) < 2 or "scale" in name:
         return torch.full(shape, 2e-4 if "scale" in name else 1.0, device=device)
     block = torch.randn(1_000_003 if shape[0] * shape[1] > 2**20 else shape[0] * shape[1])
     block = (E4M3FN.round(block * 100) if fp8 else (block * 0.02).bfloat16()).to(device)

@@ -146,6 +146,7 @@ class ModelSpec:
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
         switches = {"attention_bias": ("qkv", "out"), "mlp_bias": ("gate_up", "down")}
         biased = tuple(matrix for key, matrices in switches.items() if getattr(config, key, 0) for matrix in matrices)
+        qk_norm = ARCHITECTURES[kind].get("qk_norm", False)
         return ModelSpec(
             layers=config.num_hidden_layers,
             hidden=config.hidden_size,
@@ -160,9 +161,9 @@ class ModelSpec:
             windows=tuple(window if layer == "sliding_attention" else 0 for layer in kinds),
             frequencies=tuple(frequencies.tolist()),
             rope_gain=gain,
-            quantization=quantization or Quantization.parse(raw.get("quantization_config"), source),
+            quantization=quantization or Quantization.parse(raw.get("quantization_config"), source, qk_norm),
             biased=ARCHITECTURES[kind].get("biased", biased),
-            qk_norm=ARCHITECTURES[kind].get("qk_norm", False),
+            qk_norm=qk_norm,
             mixture=mixture if mixture and mixture.layers else None,
         )
 
