@@ -21,13 +21,13 @@ from fp8spec.doctor.targets import compile_all, violations
 from fp8spec.doctor.variants import PAGE_SIZE, Launch, Recorder, allocate_state, one_layer
 from fp8spec.errors import Fp8SpecError
 from fp8spec.kernels.select import select_kernels
-from fp8spec.kernels.tensors import Activations, Batch, State, Weight
+from fp8spec.kernels.tensors import Activations, Batch, Items, Router, State, Weight
 from fp8spec.kernels.triton import TritonKernels, attention_key, weight_key
 from fp8spec.kernels.triton.tiles import FIELDS, Tile, table_path
 from fp8spec.models.checkpoint import read_json
 from fp8spec.models.spec import MATRICES, NAMED
 from fp8spec.models.transformer import Model
-from fp8spec.plan import Knob, Row, Shape, Slot
+from fp8spec.plan import Item, Knob, Row, Shape, Slot
 
 CHOICES: dict[str, tuple[int, ...]] = {
     "columns": (16, 32, 64, 128, 256),
@@ -64,7 +64,7 @@ class Problem:
         trial = TritonKernels(kernels.target, kernels.device, recorder)
         trial.table.kernels[self.kernel] = {"default": [replace(tile, up_to=None)]}
         self.call(trial)
-        return [launch for launch in recorder if launch.name in (self.kernel, "merge")]  # none that commits tokens
+        return [x for x in recorder if x.name in (self.kernel, "merge", "grouped")]  # none that commits tokens
 
     def result(self, launches: list[Launch]) -> Tensor:
         """The output as bytes, before any rounding that could hide a difference."""
@@ -72,8 +72,10 @@ class Problem:
         arguments = launches[-1].arguments
         if self.kernel == "linear":
             return sum(arguments["out"][1:], arguments["out"][0]).view(torch.uint8)
-        names = ("tile_scores", "tile_tokens") if self.kernel == "head" else ("out", "out_scales")
-        return torch.cat([arguments[name].flatten().view(torch.uint8) for name in names if arguments[name] is not None])
+        outputs = (
+            (arguments["tile_scores"], arguments["tile_tokens"]) if self.kernel == "head" else arguments["out"][:2]
+        )
+        return torch.cat([output.flatten().view(torch.uint8) for output in outputs if output is not None])
 
 
 def search(problem: Problem, kernels: TritonKernels, start: Tile, timer: Timer, vet: Vet) -> Tile:
@@ -119,6 +121,8 @@ def tune(
         pages.copy_(torch.randn(pages.shape, device=kernels.device))
 
     def product(kernel: str, weight: Weight, rows: int | None) -> Problem:
+        if layer.router and weight.experts > 1:
+            return _through_experts(kernels, layer.router, weight, weight is layer.down, rows, workload)
         tokens = rows or workload.prompt
         batch, x = _arrange(kernels, state, 1, tokens, tokens), _activations(weight, tokens)
         if kernel == "head":
@@ -139,6 +143,18 @@ def tune(
             tiles.append(search(pose(start.up_to), kernels, start, timer, vet))
             yield f"{kernel} {key}", tiles[-1]
         kernels.table.kernels[kernel][key] = tiles
+
+
+def _through_experts(
+    kernels: TritonKernels, router: Router, weight: Weight, contracting: bool, rows: int | None, workload: Workload
+) -> Problem:
+    """Even routing, of the most tokens for which the back end would pick a tile that serves `rows`."""
+    tokens = max(rows, rows * weight.experts // (2 * router.top_k)) if rows else workload.prompt
+    table = torch.zeros(tokens, Item.WIDTH, dtype=torch.int32, device=kernels.device)
+    logits = torch.randn(1, tokens, weight.experts, device=kernels.device)
+    routes = kernels.route(logits, router, Items(table, table.new_tensor([tokens])))
+    x = _activations(weight, tokens * router.top_k if contracting else tokens)
+    return Problem("linear", lambda trial: (trial.contract if contracting else trial.expand)(x, weight, routes))
 
 
 def _run(launches: list[Launch]) -> None:

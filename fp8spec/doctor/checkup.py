@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from rich.console import Console
 
-from fp8spec.doctor.invariance import check_far_pages
+from fp8spec.doctor.invariance import check_far_experts, check_far_pages
 from fp8spec.doctor.machine import Finding, examine, examine_compiler
 from fp8spec.doctor.parity import CASES, Mismatch
 from fp8spec.kernels.protocol import Kernels
@@ -32,7 +32,8 @@ def check_targets(targets: list[str]) -> bool:
 def _check_kernels(kernels: Kernels) -> Iterator[Finding]:
     yield Finding("back end", f"{kernels.name}, FP8 format {kernels.fp8.name}")
     gpu = kernels.device.type == "cuda"
-    cases = CASES | ({"invariance: far pages": check_far_pages} if gpu else {})  # a small host may not have its 4 GiB
+    far = {"invariance: far pages": check_far_pages, "invariance: far experts": check_far_experts}
+    cases = CASES | (far if gpu else {})  # a small host may not have their gigabytes
     for name, case in cases.items():
         subject, _, detail = name.partition(": ")
         try:

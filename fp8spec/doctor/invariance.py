@@ -11,7 +11,7 @@ from fp8spec.doctor.compare import require, same
 from fp8spec.doctor.scene import Design, Model, Scene, Sequence
 from fp8spec.doctor.twin import on_host, total
 from fp8spec.kernels.protocol import Kernels
-from fp8spec.kernels.tensors import Activations, Batch
+from fp8spec.kernels.tensors import Activations, Batch, Items, Routes, Weight
 from fp8spec.plan import Row, Span
 
 NEIGHBOURS = [Sequence(40, seed=1, temperature=1.0), Sequence(9, fresh=9, seed=2), Sequence(21, seed=3)]
@@ -41,12 +41,32 @@ def check_far_pages(kernels: Kernels) -> None:
     _compare("in far pages", got, want)
 
 
-def check_replay(kernels: Kernels) -> None:
+def check_far_experts(kernels: Kernels) -> None:
+    """The last of 256 experts, more than 2**31 values into its stack. It touches little of its 2 GiB."""
+    outputs, inputs, device = 1040, 8192, kernels.device
+    values, scales = kernels.fp8.quantize(torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(0)))
+    alone = kernels.pack(Weight(values, outputs, inputs, scales))
+    stack = torch.empty(256, *alone.values.shape, dtype=values.dtype, device=device)
+    stack[-1] = alone.values
+    far = replace(alone, values=stack.flatten(0, 1), scales=scales.repeat(256).to(device), experts=256)
+    one = torch.ones(1, 1, dtype=torch.int32, device=device)
+    x = kernels.norm(
+        values[:1].float().to(device), None, torch.ones(inputs, device=device), 0, far, Items(one, one[0]), False
+    )
+
+    def through_last(weight: Weight) -> Tensor:
+        starts = torch.tensor([0] * weight.experts + [1], dtype=torch.int32, device=device)
+        return on_host(kernels.expand(x, weight, Routes(one.float(), Items(one - 1, one[0]), starts)))
+
+    same("expand through a far expert", through_last(far), through_last(alone))
+
+
+def check_replay(kernels: Kernels, design: Design) -> None:
     """A recorded step follows the tables, not the values that they held when it was recorded."""
     sequences = [replace(sequence, fresh=1) for sequence in NEIGHBOURS]
     results = []
     for recorded in (False, True):
-        scene = Scene(kernels, Design(), sequences)
+        scene = Scene(kernels, design, sequences)
         model = Model(scene)
         step = partial(model.run, scene.plan(spare=1))
         step()
@@ -84,20 +104,27 @@ def _trace(scene: Scene, row: int, steps: list[tuple[int, int]]) -> Trace:
     pieces: dict[str, list[Tensor]] = defaultdict(list)
     span: list[int] = []
 
+    def own(result: Tensor) -> Tensor:
+        each = len(result) // shape.tokens  # a token has one line, or one for each of its pairs
+        return on_host(result[span[Span.START] * each :][: span[Span.COUNT] * each])
+
     def see(stage: str, result: object) -> None:
         if isinstance(result, Batch):
             span[:] = result.spans[row].tolist()
-            return
-        lines = slice(span[Span.START], span[Span.START] + span[Span.COUNT])
-        if isinstance(result, Activations):
-            pieces[stage].append(on_host(result.values[lines]).float())
+        elif isinstance(result, Routes):
+            pieces[stage].append(own(result.shares))
+        elif isinstance(result, Activations):
+            pieces[stage].append(own(result.values).float())
             if result.scales is not None:
-                pieces[f"scales of {stage}"].append(on_host(result.scales[lines]))
+                pieces[f"scales of {stage}"].append(own(result.scales))
         elif isinstance(result, Tensor):
-            pieces[stage].append(total(on_host(result[:, lines])) if result.dim() == 3 else on_host(result[lines]))
+            pieces[stage].append(
+                total(torch.stack([own(part) for part in result])) if result.dim() == 3 else own(result)
+            )
 
     for chunk, spare in steps:
-        model.run(scene.plan([chunk if i == row else 6 for i in range(len(scene.sequences))], spare=spare), see=see)
+        shape = scene.plan([chunk if i == row else 6 for i in range(len(scene.sequences))], spare=spare)
+        model.run(shape, see=see)
         lines = slice(span[Span.SAMPLE_START], span[Span.SAMPLE_START] + span[Span.SAMPLES])
         pieces["logits"].append(on_host(state.logits[lines][: chunk - scene.column(Row.EMITTED)[row]]))
         pieces["logprobs"].append(on_host(state.logprobs[lines, :3]))

@@ -8,7 +8,8 @@ import torch
 
 from fp8spec.doctor.compare import Mismatch, require
 from fp8spec.doctor.invariance import check_invariance, check_replay, check_wide_bounds
-from fp8spec.doctor.scene import BLANK, POISON, Design, Model, Scene, Sequence
+from fp8spec.doctor.scene import BLANK, NO_LIMIT, POISON, Design, Model, Scene, Sequence
+from fp8spec.doctor.split_head import check_split_head
 from fp8spec.doctor.twin import Twin
 from fp8spec.kernels.protocol import Kernels
 from fp8spec.plan import BINS, MAX_BANS, MAX_BIASES, MAX_DRAFTS, Fault, Knob, Policy, Row, Slot
@@ -23,7 +24,10 @@ DEEP = Design(hidden=128, intermediate=2304, heads=2, kv_heads=1)  # its last GE
 ALL_FP8 = replace(WIDE_HEADS, heads=2, fp8_products=True, fp8_head=True)
 MANY_HEADS = Design(heads=32, kv_heads=2, page_size=64)
 HEAD_ONLY = Design(hidden=64, intermediate=0)
-NO_LIMIT = 2**20
+MIXTURE = Design(intermediate=96, heads=2, kv_heads=1, experts=4)
+# No size fills a tile, and experts outnumber the tokens of a small batch.
+ODD_MIXTURE = replace(MIXTURE, hidden=160, intermediate=32, experts=37, top_k=5, renormalize=False, recent=True)
+BLOCKS = Design(hidden=288, intermediate=160, heads=2, kv_heads=1, blocked=True, fp8_head=True)
 
 
 def _seeded(*sequences: Sequence) -> list[Sequence]:
@@ -203,6 +207,12 @@ def _large_batch(kernels: Kernels) -> None:
     )
 
 
+def _many_pairs(kernels: Kernels) -> None:
+    """The most experts, and more pairs than routing sorts in one step."""
+    design = replace(MIXTURE, hidden=64, intermediate=32, experts=256, top_k=8, recent=True)
+    _layer(design, [Sequence(530, fresh=525)], kernels)
+
+
 def _full_run(kernels: Kernels) -> None:
     """The longest run of drafts, all accepted: a greedy head follows a strong bias, and the text repeats that token."""
     scene = Scene(Twin(kernels), SMALL, [Sequence(20, ending=(5, 5, 5), biases={5: 60.0})])
@@ -237,6 +247,22 @@ CASES: dict[str, Callable[[Kernels], object]] = {
     "layer: faults": partial(_faults, SMALL),
     "layer: BF16 faults": partial(_faults, BF16),
     "layer: longest run of drafts": _full_run,
+    "blocks: odd sizes": partial(_layer, BLOCKS, RAGGED[2:4]),
+    "blocks: long sums, static scales, bias": partial(
+        _layer, replace(DEEP, blocked=True, input_range=7.3, bias=True), RAGGED[2:4]
+    ),
+    "blocks: prompts": partial(_layer, BLOCKS, PROMPTS),
+    "blocks: experts": partial(_layer, replace(BLOCKS, experts=3), RAGGED[2:4]),
+    "experts: ragged batch": partial(_layer, MIXTURE, RAGGED, chunks=[1, 0, 1, 4, 7, 2]),
+    "experts: empty batch": partial(_layer, MIXTURE, RAGGED[:2], chunks=[0, 0]),
+    "experts: odd sizes, some unused": partial(_layer, ODD_MIXTURE, RAGGED[2:4]),
+    "experts: BF16, all chosen": partial(_layer, replace(MIXTURE, fp8_weights=False, experts=3, top_k=3), RAGGED[3:]),
+    "experts: static scales, ties": partial(
+        _layer, replace(MIXTURE, input_range=3.1, experts=8, top_k=3, distinct_experts=4), RAGGED[3:]
+    ),
+    "experts: all tokens on one": partial(_layer, replace(MIXTURE, experts=16, top_k=1, distinct_experts=1), PROMPTS),
+    "experts: many pairs": _many_pairs,
+    "experts: faults": partial(_faults, replace(MIXTURE, recent=True)),
     "head: greedy and temperature": partial(_speculate, HEAD_ONLY, PLAIN),
     "head: FP8 weights": partial(_speculate, replace(HEAD_ONLY, hidden=192, fp8_head=True), PLAIN[1:5], steps=1),
     "head: top-k, top-p, min-p": partial(_speculate, HEAD_ONLY, TRUNCATED),
@@ -248,13 +274,29 @@ CASES: dict[str, Callable[[Kernels], object]] = {
     "head: standard rule": partial(_speculate, HEAD_ONLY, [*PLAIN[1:], *TRUNCATED[1:7:2], PENALIZED[4]], standard=True),
     "head: faults": partial(_faults, HEAD_ONLY),
     "head: many rows": _crowd,
+    "split head: ties across ranks": partial(
+        check_split_head, design=replace(HEAD_ONLY, distinct=67), sequences=PLAIN[:5], firsts=(0, 131)
+    ),
+    "split head: stored rows and faults": partial(
+        check_split_head,
+        design=replace(HEAD_ONLY, fp8_head=True),
+        sequences=[*PLAIN[3:5], TRUNCATED[1], PENALIZED[4], *REPORTING[2:4], Sequence(12, ending=(POISON,))],
+        firsts=(0, 5, 150),
+    ),
     "drafts: thresholds": partial(_speculate, HEAD_ONLY, [*PLAIN, *TRUNCATED[:4]], drafts=4, choosy=True),
     "drafts: limits": partial(_speculate, HEAD_ONLY, ENDINGS, draft_limit=24),
     "drafts: n-gram lookup": _lookup,
-    "replay: a recorded step follows the tables": check_replay,
+    "replay: a recorded step follows the tables": partial(check_replay, design=SMALL),
+    "replay: a recorded step follows the router": partial(check_replay, design=MIXTURE),
     "invariance: FP8": partial(check_invariance, design=replace(DEEP, heads=3), length=524, fresh=24),
     "invariance: BF16 in a window": partial(check_invariance, design=replace(BF16, window=40), length=80, fresh=72),
     "invariance: FP8 products and head": partial(check_invariance, design=ALL_FP8, length=1030, fresh=12),
+    "invariance: experts with block scales": partial(
+        check_invariance, design=replace(BLOCKS, experts=3), length=30, fresh=24
+    ),
+    "invariance: experts within wide bounds": partial(
+        check_wide_bounds, design=replace(MIXTURE, hidden=512), length=20, spare=520
+    ),
     "invariance: bounds of a short prompt": partial(check_wide_bounds, design=DEEP, length=770, spare=130),
     "invariance: bounds of a long prompt": partial(check_wide_bounds, design=MANY_HEADS, length=770, spare=2100),
 }

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from fp8spec.doctor.twin import GARBAGE
 from fp8spec.kernels.protocol import Kernels
-from fp8spec.kernels.tensors import Attention, State, Weight
+from fp8spec.kernels.tensors import BLOCK, Activations, Attention, Items, Router, State, Weight
 from fp8spec.plan import MAX_DRAFTS, Ban, Knob, Policy, Row, Shape, Slot
 
 GROWTH = 48  # tokens that a sequence may gain in a scene
 POISON = 1  # the token whose embedding holds a NaN, in scenes whose texts end with it
 BLANK = 2  # the token whose embedding is all zeros
+NO_LIMIT = 2**20
 ORDINARY = 3  # random texts start from this id
+See = Callable[[str, object], None]
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,12 @@ class Design:
     window: int = 0
     input_range: float | None = None  # where a static input scale saturates
     kv_range: float = 9.1  # where the FP8 cache saturates; K and V have a spread of about 1.4
+    blocked: bool = False  # FP8 weights have block scales
+    experts: int = 0
+    top_k: int = 2
+    renormalize: bool = True
+    distinct_experts: int | None = None  # the router's rows repeat after this many, which makes exact ties
+    recent: bool = False
 
 
 @dataclass(frozen=True)
@@ -164,18 +172,21 @@ class Model:
         self.table = self.kernels.pack(Weight(table.bfloat16(), design.vocab, design.hidden))
         self.gains = [self._gain(design.hidden) for _ in range(3)]
         head = 2 * self._normal(design.vocab, design.hidden) + blur * self._normal(design.vocab, design.hidden)
-        self.head = self._weight(head[torch.arange(design.vocab) % (design.distinct or design.vocab)], design.fp8_head)
+        self._head = head[torch.arange(design.vocab) % (design.distinct or design.vocab)]
+        self.head = self.head_part(0, design.vocab)
         if design.intermediate:
             width = design.heads * design.head_size
             self.qkv = self._projection(width + 2 * design.kv_heads * design.head_size, design.hidden)
             self.out = self._projection(design.hidden, width)
-            self.up = self._projection(2 * design.intermediate, design.hidden)
-            self.down = self._projection(design.hidden, design.intermediate)
+            self.up = self._projection(2 * design.intermediate, design.hidden, design.experts or 1)
+            self.down = self._projection(design.hidden, design.intermediate, design.experts or 1)
             self.attention = self._attention()
+            self.router = self._router() if design.experts else None
 
-    def run(
-        self, shape: Shape, draft_limit: int | None = None, see: Callable[[str, object], None] = lambda *_: None
-    ) -> None:
+    def head_part(self, first: int, end: int) -> Weight:
+        return self._weight(self._head[first:end], self.scene.design.fp8_head)
+
+    def run(self, shape: Shape, draft_limit: int | None = None, see: See = lambda *_: None) -> None:
         """One pass. `see` is shown each result before the next call can overwrite it."""
         kernels, state = self.kernels, self.scene.state
         see("arrange", batch := kernels.arrange(state, shape, draft_limit))
@@ -187,12 +198,28 @@ class Model:
             see("rope", q := kernels.rope(product, self.attention, state, batch))
             see("attend", x := kernels.attend(q, self.attention, state, batch, self.out))
             see("output linear", product := kernels.linear(x, self.out, tokens))
-            see("second norm", x := kernels.norm(residual, product, self.gains[1], 0.03, self.up, tokens, False))
+            product = self._mlp(residual, product, tokens, see)
+        x = kernels.norm(residual, product, self.gains[2], 1e-6, self.head, batch.samples, True)
+        kernels.sample(x, self.head, state, batch)
+
+    def _mlp(self, residual: Tensor, product: Tensor, tokens: Items, see: See) -> Tensor:
+        kernels, router = self.kernels, self.router
+
+        def norm(added: Tensor | None, into: Weight) -> Activations:
+            return kernels.norm(residual, added, self.gains[1], 0.03, into, tokens, False)
+
+        see("second norm", x := norm(product, router.weight if router else self.up))
+        if router is None:
             see("up linear", product := kernels.linear(x, self.up, tokens))
             see("gate", x := kernels.gate(product, self.down, tokens))
             see("down linear", product := kernels.linear(x, self.down, tokens))
-        x = kernels.norm(residual, product, self.gains[2], 1e-6, self.head, batch.samples, True)
-        kernels.sample(x, self.head, state, batch)
+            return product
+        see("router linear", product := kernels.linear(x, router.weight, tokens))
+        see("route", routes := kernels.route(product, router, tokens))
+        see("expand", product := kernels.expand(norm(None, self.up), self.up, routes))
+        see("gate", x := kernels.gate(product, self.down, routes.pairs))
+        see("contract", product := kernels.contract(x, self.down, routes))
+        return product
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._random)
@@ -200,20 +227,33 @@ class Model:
     def _gain(self, size: int) -> Tensor:
         return (1 + 0.2 * self._normal(size)).to(self.kernels.device)
 
-    def _projection(self, outputs: int, inputs: int) -> Weight:
+    def _projection(self, outputs: int, inputs: int, experts: int = 1) -> Weight:
         design = self.scene.design
-        values = self._normal(outputs, inputs) * (0.3 * self._normal(outputs, 1) + 0.25).exp()
-        bias = 0.5 * self._normal(outputs) if design.bias else None
+        values = self._normal(experts * outputs, inputs) * (0.3 * self._normal(experts * outputs, 1) + 0.25).exp()
+        bias = 0.5 * self._normal(outputs) if design.bias and experts == 1 else None
         scale = design.input_range and design.input_range / self.kernels.fp8.limit
-        return self._weight(values, design.fp8_weights, bias, scale)
+        return self._weight(values, design.fp8_weights, bias, scale, experts)
 
-    def _weight(self, values: Tensor, fp8: bool, bias: Tensor | None = None, scale: float | None = None) -> Weight:
-        outputs, inputs = values.shape
+    def _router(self) -> Router:
+        design = self.scene.design
+        rows = torch.arange(design.experts) % (design.distinct_experts or design.experts)
+        weight = self._weight(2 * self._normal(design.experts, design.hidden)[rows], False)
+        recent = torch.full((design.vocab, design.top_k), 255, dtype=torch.uint8, device=self.kernels.device)
+        return Router(weight, design.top_k, design.renormalize, recent if design.recent else None)
+
+    def _weight(
+        self, values: Tensor, fp8: bool, bias: Tensor | None = None, scale: float | None = None, experts: int = 1
+    ) -> Weight:
+        outputs, inputs = len(values) // experts, values.shape[1]
         values = values * inputs**-0.5
         if not fp8:
-            return self.kernels.pack(Weight(values.bfloat16(), outputs, inputs, bias=bias))
-        values, scales = self.kernels.fp8.quantize(values)
-        return self.kernels.pack(Weight(values, outputs, inputs, scales, bias, scale))
+            return self.kernels.pack(Weight(values.bfloat16(), outputs, inputs, bias=bias, experts=experts))
+        if self.scene.design.blocked:
+            blocks = [self.kernels.fp8.quantize(block) for block in values.split(BLOCK, 1)]
+            values, scales = torch.cat([block for block, _ in blocks], 1), torch.stack([own for _, own in blocks])
+        else:
+            values, scales = self.kernels.fp8.quantize(values)
+        return self.kernels.pack(Weight(values, outputs, inputs, scales, bias, scale, experts))
 
     def _attention(self) -> Attention:
         scene, design, fp8, device = self.scene, self.scene.design, self.kernels.fp8, self.kernels.device

@@ -15,7 +15,7 @@ from fp8spec.doctor.variants import Launch, launches
 from fp8spec.kernels.triton.offline import compile_for
 from fp8spec.kernels.triton.tiles import TARGETS
 
-_MATRIX_KERNELS = ("linear", "head", "attend")
+_MATRIX_KERNELS = ("linear", "grouped", "head", "attend")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ class Variant:
             return self.launch.name
         cache = self.launch.arguments.get("k_cache")
         widened = cache is not None and cache.element_size() == 1 and not self.fp8_operands
-        return f"{self.launch.name} {'fp8>bf16' if widened else 'fp8' if self.fp8_operands else 'bf16'}"
+        kind = "fp8>bf16" if widened else "fp8" if self.fp8_operands else "bf16"
+        return f"{self.launch.name} {kind}{' blocks' if self.launch.arguments.get('BLOCKS') else ''}"
 
     @property
     def tile(self) -> str:
@@ -42,7 +43,7 @@ class Variant:
 
     @property
     def shape(self) -> str:
-        names = ("N", "K", "WIDTH", "HEADS", "D", "PAGE")
+        names = ("EXPERTS", "N", "K", "WIDTH", "HEADS", "D", "PAGE")
         return " ".join(f"{name}={self.launch.arguments[name]}" for name in names if name in self.launch.arguments)
 
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from fp8spec.doctor.compare import near, require, rounded_alike, same
-from fp8spec.kernels.protocol import Kernels
+from fp8spec.kernels.protocol import HeadSplit, Kernels
 from fp8spec.kernels.reference import ReferenceKernels
-from fp8spec.kernels.tensors import Activations, Attention, Batch, Items, State, Weight
+from fp8spec.kernels.tensors import Activations, Attention, Batch, Items, Router, Routes, State, Weight
 from fp8spec.plan import Item, Row, Shape, Slot, Span
 
 GARBAGE = -(2**30)
@@ -37,6 +37,9 @@ class Twin:
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return work  # comparing reads results, which a recording cannot
+
+    def enqueue(self, work: Callable[[], None]) -> None:
+        self._kernels.enqueue(work)
 
     def arrange(self, state: State, shape: Shape, draft_limit: int | None = None) -> Batch:
         want = self._reference.arrange(on_host(state), shape, draft_limit)
@@ -69,12 +72,7 @@ class Twin:
 
     def linear(self, x: Activations, weight: Weight, tokens: Items) -> Tensor:
         want = self._reference.linear(on_host(x), self._plain(weight), on_host(tokens))
-        got = self._kernels.linear(x, weight, tokens)
-        value = total(_live(got.transpose(0, 1), tokens).transpose(0, 1)).bfloat16()
-        # FP8 matrix instructions may keep fewer bits than float32 inside one instruction.
-        slack, share = (5e-4, 0.2) if weight.scales is not None and self.device.type != "cpu" else (1e-5, 0.02)
-        rounded_alike("linear", value, _live(want[0], tokens).bfloat16(), slack, share)
-        return got
+        return self._check_product("linear", self._kernels.linear(x, weight, tokens), want, weight, tokens)
 
     def rope(self, qkv: Tensor, layer: Attention, state: State, batch: Batch) -> Tensor:
         plain, expected = self._plain_layer(layer), on_host(state)
@@ -105,12 +103,44 @@ class Twin:
         want = self._reference.gate(on_host(product), self._plain(into), on_host(tokens))
         return self._check_input("gate", self._kernels.gate(product, into, tokens), want, tokens)
 
-    def sample(self, x: Activations, head: Weight, state: State, batch: Batch, split: None = None) -> None:
+    def route(self, logits: Tensor, router: Router, tokens: Items) -> Routes:
+        recent = on_host(router.recent)
+        want = self._reference.route(on_host(logits), replace(router, recent=None), on_host(tokens))
+        got = self._kernels.route(logits, router, tokens)
+        same("route: count of pairs", got.pairs.count.cpu(), want.pairs.count)
+        got.pairs.table[int(got.pairs.count) :] = GARBAGE
+        chosen, shares, wanted = _chosen(on_host(got)), _live(got.shares, tokens), _live(want.shares, tokens)
+        healthy = wanted.isfinite().all(1)
+        same("route: experts", chosen[healthy], _chosen(want)[healthy])
+        near("route: shares", shares, wanted, 2e-5, 1e-30)
+        require(shares[~healthy].isnan().all(), "route: a logit that is not finite must show in the shares")
+        if router.recent is not None:  # a token that comes twice may be noted with the choices of either place
+            ids, noted = tokens.table[: len(chosen), Item.SOURCE].cpu().long(), on_host(router.recent)
+            matches = torch.zeros(noted.shape, dtype=torch.long).index_add_(0, ids, (noted[ids] == chosen).long())
+            require(matches[ids].all(), "route: a token's choices were not noted under its id")
+            recent[ids] = noted[ids]
+            same("route: the notes of other tokens", noted, recent)
+        return got
+
+    def expand(self, x: Activations, weight: Weight, routes: Routes) -> Tensor:
+        want = self._reference.expand(on_host(x), self._plain(weight), on_host(routes))
+        return self._check_product("expand", self._kernels.expand(x, weight, routes), want, weight, routes.pairs)
+
+    def contract(self, x: Activations, weight: Weight, routes: Routes) -> Tensor:
+        want = self._reference.contract(on_host(x), self._plain(weight), on_host(routes))
+        got = self._kernels.contract(x, weight, routes)
+        require((got.shape, got.dtype) == (want.shape, want.dtype), "contract: wrong shape or type")
+        tokens = Items(routes.shares, routes.pairs.count // len(want))
+        for place, (part, wanted) in enumerate(zip(got, want, strict=True)):
+            self._check_product(f"contract: part {place}", part[None], wanted[None], weight, tokens)
+        return got
+
+    def sample(self, x: Activations, head: Weight, state: State, batch: Batch, split: HeadSplit | None = None) -> None:
         state.logits.fill_(math.nan)
         state.logprobs.fill_(math.nan)
         want, before = on_host(state), on_host(state.slots)
-        self._reference.sample(on_host(x), self._plain(head), want, on_host(batch))
-        self._kernels.sample(x, head, state, batch)
+        self._reference.sample(on_host(x), self._plain(head), want, on_host(batch), split)
+        self._kernels.sample(x, head, state, batch, split)
         got = on_host(state)
         _check_ledger("sample", got, want)
         tolerance = 2e-4 if head.scales is None or self.device.type == "cpu" else 1e-2
@@ -135,6 +165,13 @@ class Twin:
     def _plain_layer(self, layer: Attention) -> Attention:
         return on_host(replace(layer, cache=torch.stack([on_host(c).flatten(2) for c in self.view_cache(layer)])))
 
+    def _check_product(self, what: str, got: Tensor, want: Tensor, weight: Weight, items: Items) -> Tensor:
+        value = total(_live(got.transpose(0, 1), items).transpose(0, 1)).bfloat16()
+        # FP8 matrix instructions may keep fewer bits than float32 inside one instruction.
+        slack, share = (5e-4, 0.2) if weight.scales is not None and self.device.type != "cpu" else (1e-5, 0.02)
+        rounded_alike(what, value, _live(want[0], items).bfloat16(), slack, share)
+        return got
+
     def _check_input(
         self, what: str, got: Activations, want: Activations, items: Items, slack: float = 1e-5, share: float = 0.02
     ) -> Activations:
@@ -157,7 +194,7 @@ def on_host(value: Any) -> Any:
     """A copy of a tensor, or of a bundle of tensors, in host memory."""
     if isinstance(value, Tensor):
         return value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    if isinstance(value, Activations | Attention | Batch | Items | State | Weight):
+    if isinstance(value, Activations | Attention | Batch | Items | Routes | State | Weight):
         return replace(value, **{name: on_host(field) for name, field in vars(value).items()})
     return value
 
@@ -172,6 +209,18 @@ def _live(result: Tensor, items: Items) -> Tensor:
     count = int(items.count)
     result[count:].copy_(torch.tensor(math.nan).to(result.dtype))
     return on_host(result[:count])
+
+
+def _chosen(routes: Routes) -> Tensor:
+    """The experts of each live token, from a table that must list every pair once."""
+    count, sizes = int(routes.pairs.count), routes.starts.diff()
+    ends = routes.starts[[0, -1]].tolist()
+    require(ends == [0, count] and (sizes >= 0).all(), "route: the starts must rise from 0 to the count of pairs")
+    pairs, places = routes.pairs.table[:count, 0].sort()
+    same("route: pairs", pairs, torch.arange(count))
+    chosen = torch.arange(len(sizes)).repeat_interleave(sizes)[places].view(-1, routes.shares.shape[1])
+    require(chosen.sort().values.diff().all(), "route: a token goes to one expert twice")
+    return chosen
 
 
 def _counters(slots: Tensor) -> Tensor:

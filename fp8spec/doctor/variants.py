@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from fp8spec.kernels.tensors import State
+import torch
+
+from fp8spec.doctor.split_head import Rank
+from fp8spec.kernels.tensors import BLOCK, Router, State, Weight
 from fp8spec.kernels.triton import TritonKernels
 from fp8spec.models.loading import Source, load
 from fp8spec.models.quantization import Quantization
@@ -78,23 +81,28 @@ def shapes() -> Iterator[Shape]:
 
 
 def launches(target: str) -> list[Launch]:
-    """Llama 8B and 70B, and their draft. With repeats: only the compiler knows which launches are the same variant."""
+    """Llama 8B and 70B, their draft, and mixtures. With repeats: only the compiler knows which are the same variant."""
     recorder = Recorder()
     kernels = TritonKernels(target, "meta", recorder)
 
     def build(name: str, fp8: bool = True, **options: bool) -> Model:
         return one_layer(NAMED[name], kernels, _PAGES, fp8=fp8, **options)
 
-    draft, default = build("llama-3.2-1b", fp8_head=True), build("llama-3.1-70b")
-    models = [draft, build("llama-3.1-8b"), default, build("llama-3.1-70b", fp8=False)]
+    draft, small, default = build("llama-3.2-1b", fp8_head=True), build("llama-3.1-8b"), build("llama-3.1-70b")
+    # Each mixture borrows the attention of the Llama that is as wide.
+    qwen = _with_experts(draft, 128, 8, 768)  # Qwen3-30B-A3B
+    models = [_with_experts(small, 8, 2, 14336), qwen, _with_blocks(qwen, "gate_up", "down")]  # Mixtral 8x7B first
+    models += [_with_experts(small, 128, 8, 1536, fp8=False), _with_blocks(small, *MATRICES)]  # Qwen3-235B-A22B first
+    models += [draft, small, default, build("llama-3.1-70b", fp8=False)]
     models += [build(name, fp8_head=True, fp8_products=False) for name in ("llama-3.1-8b", "llama-3.1-70b")]
     coupled, standard = (allocate_state(default, 1024, 2048, standard) for standard in (False, True))
 
     def run(model: Model, state: State, shape: Shape) -> None:
-        model.run(state, kernels.arrange(state, shape, 8192 if model is draft else None))
+        model.run(state, kernels.arrange(state, shape, 8192 if model.head is draft.head else None))
 
     for shape in (Shape(1, 1, 1, 1), Shape(256, 16384, 256, 16384)):
         run(_with_options(default), coupled, shape)
+        _run_last_rank(default, coupled, replace(shape, stored=shape.rows > 1))
     for model, shape, stored in product(models, shapes(), (False, True)):
         run(model, coupled, replace(shape, stored=stored))
     for model in (default, draft):
@@ -112,3 +120,40 @@ def _with_options(model: Model) -> Model:
     static = {name: replace(getattr(layer, name), input_scale=0.1) for name in MATRICES}
     static["qkv"] = replace(static["qkv"], bias=layer.qkv.scales)
     return replace(model, layers=[replace(layer, attention=attention, **static)])
+
+
+def _with_experts(model: Model, experts: int, top_k: int, width: int, fp8: bool = True) -> Model:
+    (layer,), hidden = model.layers, model.embedding.inputs
+    recent = torch.empty(model.head.outputs, top_k, dtype=torch.uint8, device="meta")
+    router = Router(_empty(model, experts, hidden), top_k, True, recent)
+    up, down = _empty(model, 2 * width, hidden, fp8, experts), _empty(model, hidden, width, fp8, experts)
+    return replace(model, layers=[replace(layer, router=router, gate_up=up, down=down)])
+
+
+def _with_blocks(model: Model, *matrices: str) -> Model:
+    def blocked(weight: Weight) -> Weight:
+        return replace(weight, scales=torch.empty(weight.inputs // BLOCK, len(weight.values), device="meta"))
+
+    (layer,) = model.layers
+    changed: dict[str, Any] = {name: blocked(getattr(layer, name)) for name in matrices}
+    return replace(model, layers=[replace(layer, **changed)])
+
+
+def _run_last_rank(model: Model, state: State, shape: Shape) -> None:
+    """The head of the last of eight ranks."""
+    kernels, vocab = model.kernels, model.head.outputs
+    rank = Rank.divide(kernels, tuple(range(0, vocab, vocab // 8)), shape.samples, vocab)[-1]
+    head, batch = _empty(model, vocab // 8, model.head.inputs), kernels.arrange(state, shape)
+    x = kernels.norm(
+        kernels.embed(model.embedding, batch.tokens), None, model.final_gain, 0.0, head, batch.samples, True
+    )
+    kernels.sample(x, head, state, batch, rank)
+
+
+def _empty(model: Model, outputs: int, inputs: int, fp8: bool = False, experts: int = 1) -> Weight:
+    """The loader would draw dummy values for each expert, which takes seconds."""
+    values = torch.empty(
+        experts * outputs, inputs, dtype=model.kernels.fp8.dtype if fp8 else torch.bfloat16, device="meta"
+    )
+    scales = torch.empty(len(values), device="meta") if fp8 else None
+    return model.kernels.pack(Weight(values, outputs, inputs, scales, experts=experts))

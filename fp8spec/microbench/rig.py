@@ -37,7 +37,6 @@ class Rig:
         self.setup = resolve(config, Device.measure(kernels.device))
         self.step = Runner(self.setup, kernels).step
         self._sweep = sweeper(kernels)
-        self._recordings: list[Callable[[], None]] = []
         state = self.step.state
         state.pages.copy_(torch.arange(pages).view(rows, -1))
         state.tokens.random_(self.setup.target.vocab)
@@ -62,9 +61,7 @@ class Rig:
         """Median seconds of a recorded call, each from the posed state and with cold caches."""
         self._restore()
         work()
-        # All are kept: a GPU's graphs share a memory pool, which torch will not use again once it has no graph.
-        self._recordings.append(self.kernels.capture(work))  # type: ignore[arg-type]
-        return self._median(self._recordings[-1])
+        return self._median(self.kernels.capture(work))  # type: ignore[arg-type]
 
     def time_torch(self, work: Callable[[], object]) -> float:
         """Only a GPU's graphs can record torch's own operations."""

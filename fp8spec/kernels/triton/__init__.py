@@ -10,8 +10,9 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from fp8spec.errors import Fp8SpecError
-from fp8spec.kernels.tensors import Activations, Attention, Batch, Items, State, Weight
-from fp8spec.kernels.triton import attention, gemm, ledger, lm_head, rowwise, selection
+from fp8spec.kernels.protocol import HeadSplit
+from fp8spec.kernels.tensors import Activations, Attention, Batch, Items, Router, Routes, State, Weight
+from fp8spec.kernels.triton import attention, experts, gemm, ledger, lm_head, rowwise, selection
 from fp8spec.kernels.triton.tiles import TARGETS, Table, Tile, table_path
 from fp8spec.plan import Item, Shape, Span
 
@@ -25,8 +26,10 @@ def run(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
 
 
 def weight_key(weight: Weight) -> str:
-    """A weight's name in the tile tables."""
-    return f"{'bf16' if weight.scales is None else 'fp8'} {weight.outputs}x{weight.inputs}"
+    """A weight's name in the tile tables. Stacks and block scales need more registers, so they share no tuned tiles."""
+    kind = "bf16" if weight.scales is None else "fp8 blocks" if weight.blocked else "fp8"
+    stack = f"{weight.experts}x" if weight.experts > 1 else ""
+    return f"{kind} {stack}{weight.outputs}x{weight.inputs}"
 
 
 def attention_key(layer: Attention) -> str:
@@ -49,10 +52,11 @@ class TritonKernels:
         self.fp8 = self._gpu.fp8
         self._launcher = launch
         self._pool: Any = None
+        self._graph: Any = None
 
     def pack(self, weight: Weight) -> Weight:
         scales, bias = (v if v is None else v.to(self.device).contiguous() for v in (weight.scales, weight.bias))
-        values = gemm.lay_out(weight.values.to(self.device), shuffled=self._gpu.amd)
+        values = gemm.lay_out(weight.values.to(self.device), weight.experts, shuffled=self._gpu.amd)
         return replace(weight, values=values, scales=scales, bias=bias)
 
     def view_cache(self, layer: Attention) -> tuple[Tensor, Tensor]:
@@ -69,7 +73,11 @@ class TritonKernels:
         ours = torch.cuda.stream(torch.cuda.current_stream())
         with ours, torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
             work()
+        self._graph = graph  # torch will not use a pool again once it has no graph
         return graph.replay
+
+    def enqueue(self, work: Callable[[], None]) -> None:
+        work()  # torch's operations join the kernels' stream, and so any graph that it records
 
     def arrange(self, state: State, shape: Shape, draft_limit: int | None = None) -> Batch:
         spans = self._ints(shape.rows, Span.WIDTH)
@@ -184,10 +192,42 @@ class TritonKernels:
         self._launch(rowwise.gate, (len(tokens.table),), tokens.count, **options)
         return out
 
-    def sample(self, x: Activations, head: Weight, state: State, batch: Batch, split: None = None) -> None:
+    def route(self, logits: Tensor, router: Router, tokens: Items) -> Routes:
+        bound, top_k, width = len(tokens.table), router.top_k, router.weight.outputs
+        pairs = Items(self._ints(bound * top_k, 1), self._ints(1))
+        routes = Routes(self._floats(bound, top_k), pairs, self._ints(width + 1))
+        chosen = torch.empty(16 * cdiv(bound * top_k, 16), dtype=torch.uint8, device=self.device)
+        self._launch(
+            experts.choose,
+            (bound,),
+            items=tokens.table,
+            count=tokens.count,
+            shares=routes.shares,
+            chosen=chosen,
+            recent=router.recent,
+            EXPERTS=width,
+            BLOCK=next_power_of_2(width),
+            TOP_K=top_k,
+            RENORMALIZE=router.renormalize,
+            num_warps=1,
+            **_read(logits),
+        )
+        arguments = chosen, tokens.count, pairs.table, pairs.count, routes.starts
+        self._launch(experts.sort_pairs, (width,), *arguments, TOP_K=top_k, num_warps=8)
+        return routes
+
+    def expand(self, x: Activations, weight: Weight, routes: Routes) -> Tensor:
+        out = torch.empty(1, routes.shares.numel(), weight.outputs, dtype=torch.bfloat16, device=self.device)
+        return self._grouped(x, weight, routes, None, out)
+
+    def contract(self, x: Activations, weight: Weight, routes: Routes) -> Tensor:
+        out = self._floats(*reversed(routes.shares.shape), weight.outputs)
+        return self._grouped(x, weight, routes, routes.shares, out)
+
+    def sample(self, x: Activations, head: Weight, state: State, batch: Batch, split: HeadSplit | None = None) -> None:
         samples, bound, tiles = batch.samples, batch.shape.samples, cdiv(head.outputs, lm_head.COLUMNS.value)
         tile = self.table.pick("head", weight_key(head), bound)
-        winners = {"tile_scores": self._floats(bound, tiles), "tile_tokens": self._ints(bound, tiles)}
+        scores, tokens, vocab = self._floats(bound, tiles), self._ints(bound, tiles), state.logits.shape[1]
         masses = {name: self._floats(bound, tiles) if batch.draft else None for name in ("tile_peaks", "tile_masses")}
         self._launch(
             lm_head.head,
@@ -197,13 +237,20 @@ class TritonKernels:
             slots=state.slots,
             knobs=state.knobs,
             logits=state.logits if batch.shape.stored else None,
-            **winners,
+            tile_scores=scores,
+            tile_tokens=tokens,
+            first=split.first if split else 0,
+            VOCAB=vocab,
             **masses,
             **self._product(x, head, tile),
         )
-        picks, confidences = self._select(state, batch, head.outputs) if batch.shape.stored else (None, None)
-        arguments = *_books(state), batch.spans, picks
-        options = winners | {"TILES": tiles, "BLOCK": next_power_of_2(tiles)}
+        if split:
+            scores, tokens = split.winners(scores, tokens)
+            if batch.shape.stored:
+                split.complete(state.logits[:bound])
+        picks, confidences = self._select(state, batch, vocab) if batch.shape.stored else (None, None)
+        arguments = *_books(state), batch.spans, picks, scores, tokens
+        options: dict[str, Any] = {"TILES": scores.shape[1], "BLOCK": next_power_of_2(scores.shape[1])}
         if batch.draft:
             options |= masses | {"confidences": confidences, "knobs": state.knobs, "policy": state.policy}
         finish = ledger.extend_drafts if batch.draft else ledger.verify
@@ -211,6 +258,27 @@ class TritonKernels:
 
     def lookup(self, state: State, rows: int, shortest: int, longest: int) -> None:
         self._launch(ledger.lookup, (rows,), *_books(state), state.policy, shortest, longest, num_warps=8)
+
+    def _grouped(self, x: Activations, weight: Weight, routes: Routes, shares: Tensor | None, out: Tensor) -> Tensor:
+        (bound, top_k), pairs = routes.shares.shape, routes.shares.numel()
+        # Room for twice the mean load, so that few experts need a second row tile, which reads them again.
+        tile = self.table.pick("linear", weight_key(weight), min(bound, cdiv(2 * pairs, weight.experts)))
+        used = min(pairs, weight.experts)  # one pair can open an expert's first tile; each further one takes a tileful
+        self._launch(
+            experts.grouped,
+            ((used + (pairs - used) // tile.rows) * cdiv(weight.outputs, tile.columns),),
+            out=out,
+            table=routes.pairs.table,
+            starts=routes.starts,
+            shares=shares,
+            bound=bound,
+            EXPERTS=weight.experts,
+            BLOCK=next_power_of_2(weight.experts),
+            TOP_K=top_k,
+            COLUMNS=tile.columns,
+            **self._product(x, weight, tile),
+        )
+        return out
 
     def _select(self, state: State, batch: Batch, vocab: int) -> tuple[Tensor, Tensor]:
         bound = batch.shape.samples
@@ -245,7 +313,7 @@ class TritonKernels:
         """Empty activations for a weight, and the arguments of the kernel that fills them."""
         values = torch.empty(len(items.table), into.inputs, dtype=into.values.dtype, device=self.device)
         scales = None if into.scales is None else self._floats(len(values))
-        return Activations(values, scales), {"out": values, "out_scales": scales, "input_scale": into.input_scale}
+        return Activations(values, scales), {"out": (values, scales, into.input_scale)}
 
     def _warps(self, block: int) -> int:
         """Eight values a lane, while a program may have that many lanes."""
@@ -266,6 +334,7 @@ class TritonKernels:
             **operands,
             "bias": weight.bias,
             **sizes,
+            "BLOCKS": weight.experts * weight.outputs if weight.blocked else 0,
             "SHUFFLED": self._gpu.amd,
             "XCDS": self._gpu.xcds,
         } | self._tiled(tile)

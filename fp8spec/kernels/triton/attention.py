@@ -173,8 +173,6 @@ def merge(
     items,
     count,
     out,
-    out_scales,
-    input_scale,
     HEADS: tl.constexpr,
     D: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -199,4 +197,4 @@ def merge(
             other_acc = tl.load(sums + base * D + offsets, mask=present[:, None], other=0.0)
             peak, mass, acc = _merge(peak, mass, acc, other_peak, other_mass, other_acc)
     x = acc * (v_scale / tl.where(head < HEADS, mass, 1.0))[:, None]
-    store_input(x, offsets, (head < HEADS)[:, None], line, out, out_scales, input_scale, HEADS * D)
+    store_input(x, offsets, (head < HEADS)[:, None], line, out, HEADS * D)

@@ -13,14 +13,15 @@ MOST_PARTS = 4
 _GROUP = tl.constexpr(8)  # row tiles that sweep the weight together, and so share it in L2
 
 
-def lay_out(values: Tensor, shuffled: bool) -> Tensor:
-    """Pad a matrix to whole strips and K tiles. Shuffled, it is [strips, pieces, 16 outputs, 16 bytes].
+def lay_out(values: Tensor, experts: int, shuffled: bool) -> Tensor:
+    """Pad each matrix of a stack to whole strips and K tiles. Shuffled: [strips, pieces, 16 outputs, 16 bytes].
 
     That is the order in which the lanes of a wave feed an MFMA: one load brings 1 KiB of consecutive memory straight
     to the registers that need it.
     """
-    raw = values.contiguous().view(torch.uint8)
-    raw = torch.nn.functional.pad(raw, (0, -raw.shape[1] % K_TILE_BYTES.value, 0, -raw.shape[0] % STRIP.value))
+    raw = values.contiguous().view(torch.uint8).unflatten(0, (experts, -1))
+    padding = 0, -raw.shape[2] % K_TILE_BYTES.value, 0, -raw.shape[1] % STRIP.value
+    raw = torch.nn.functional.pad(raw, padding).flatten(0, 1)
     if shuffled:
         pieces = raw.view(-1, STRIP.value, raw.shape[1] // PIECE_BYTES.value, PIECE_BYTES.value)
         raw = pieces.transpose(1, 2).reshape(raw.shape)
@@ -74,17 +75,22 @@ def multiply(
     part,
     N: tl.constexpr,
     K: tl.constexpr,
+    BLOCKS: tl.constexpr,
     PARTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     UNROLL: tl.constexpr,
     SHUFFLED: tl.constexpr,
     CACHE: tl.constexpr,
 ):
-    """One part of one tile, scaled: float32 [lines, COLUMNS]. Columns past N repeat earlier ones, to save a mask."""
+    """One part of one tile, scaled: float32 [lines, COLUMNS]. Columns past N repeat earlier ones, to save a mask.
+
+    BLOCKS is 0, or the stride of block scales. A block of FP8 inputs is exactly one K tile.
+    """
     K_TILE: tl.constexpr = elements(K_TILE_BYTES, w.dtype.element_ty)
     PIECE: tl.constexpr = elements(PIECE_BYTES, w.dtype.element_ty)
     PADDED: tl.constexpr = round_up(K, K_TILE)
-    columns = tl.minimum(column_tile * COLUMNS + tl.arange(0, COLUMNS), N - 1)
+    span = column_tile * COLUMNS + tl.arange(0, COLUMNS)
+    columns = tl.minimum(span, N - 1)
     k = tl.arange(0, K_TILE)
     x_offsets = lines[:, None] * K + k
     w += column_tile.to(tl.int64) * (COLUMNS * PADDED)
@@ -102,20 +108,27 @@ def multiply(
             a = tl.load(x + start + x_offsets)
         else:
             a = tl.load(x + start + x_offsets, mask=(start + k < K)[None, :], other=0.0)
+        if BLOCKS:  # masked, because clamped columns would be loaded one by one
+            scales = tl.load(w_scales + start // K_TILE * BLOCKS + span, mask=span < N, other=0.0)
         if SHUFFLED:
             b = tl.load(w + start * STRIP + w_offsets, cache_modifier=CACHE)
             b = b.reshape(COLUMNS // STRIP, K_TILE // PIECE, STRIP, PIECE).permute(1, 3, 0, 2).reshape(K_TILE, COLUMNS)
-            acc = tl.dot(a, b, acc)
+            acc = tl.fma(tl.dot(a, b), scales[None, :], acc) if BLOCKS else tl.dot(a, b, acc)
         else:
             # wgmma wants 64 rows on its left, which only the weight has. Its FP8 sums are short of bits, so each
             # K tile is added in float32.
             b = tl.load(w + start + w_offsets, cache_modifier=CACHE)
-            acc = tl.dot(b, a.T, acc, max_num_imprecise_acc=K_TILE)
+            if BLOCKS:
+                acc = tl.fma(tl.dot(b, a.T), scales[:, None], acc)
+            else:
+                acc = tl.dot(b, a.T, acc, max_num_imprecise_acc=K_TILE)
 
     if not SHUFFLED:
         acc = acc.T
     if w_scales is not None:
-        acc = acc * tl.load(x_scales + lines)[:, None] * tl.load(w_scales + columns)[None, :]
+        acc *= tl.load(x_scales + lines)[:, None]
+        if not BLOCKS:
+            acc *= tl.load(w_scales + columns)[None, :]
     if bias is not None:
         acc += tl.where(part == 0, tl.load(bias + columns), 0.0)[None, :]
     return acc
@@ -133,6 +146,7 @@ def linear(
     bound,
     N: tl.constexpr,
     K: tl.constexpr,
+    BLOCKS: tl.constexpr,
     PARTS: tl.constexpr,
     SPLIT: tl.constexpr,
     ROWS: tl.constexpr,
@@ -158,13 +172,13 @@ def linear(
         x_scales += first
     if WRITTEN == PARTS:
         total = multiply(
-            x, x_scales, w, w_scales, bias, lines, tile, part, N, K, PARTS, COLUMNS, UNROLL, SHUFFLED, CACHE
+            x, x_scales, w, w_scales, bias, lines, tile, part, N, K, BLOCKS, PARTS, COLUMNS, UNROLL, SHUFFLED, CACHE
         )
     else:
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for i in tl.range(PARTS, disable_licm=True):  # hoisting the scales would spill
             total += multiply(
-                x, x_scales, w, w_scales, bias, lines, tile, i, N, K, PARTS, COLUMNS, UNROLL, SHUFFLED, CACHE
+                x, x_scales, w, w_scales, bias, lines, tile, i, N, K, BLOCKS, PARTS, COLUMNS, UNROLL, SHUFFLED, CACHE
             )
     columns = tile * COLUMNS + tl.arange(0, COLUMNS)
     out += (part * bound + first) * N

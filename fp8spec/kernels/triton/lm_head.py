@@ -28,15 +28,21 @@ def head(
     tile_tokens,
     tile_peaks,
     tile_masses,
+    first,
+    VOCAB: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    BLOCKS: tl.constexpr,
     ROWS: tl.constexpr,
     UNROLL: tl.constexpr,
     SHUFFLED: tl.constexpr,
     CACHE: tl.constexpr,
     XCDS: tl.constexpr,
 ):
-    """`logits` is None unless a row may be stored. Only a draft, for its confidence, has peaks and masses."""
+    """`logits` is None unless a row may be stored. Only a draft, for its confidence, has peaks and masses.
+
+    The N outputs are the tokens from `first` on, of VOCAB in all.
+    """
     TILES: tl.constexpr = round_up(N, COLUMNS) // COLUMNS
     live = tl.load(count)
     row_tiles = (live + ROWS - 1) // ROWS
@@ -45,17 +51,19 @@ def head(
     row_tile, tile, part = locate(row_tiles, TILES, 1, XCDS)
     rows = row_tile * ROWS + tl.arange(0, ROWS)
     lines, inside = tl.minimum(rows, live - 1), rows < live
-    raw = multiply(x, x_scales, w, w_scales, bias, lines, tile, part, N, K, 1, COLUMNS, UNROLL, SHUFFLED, CACHE)
+    raw = multiply(x, x_scales, w, w_scales, bias, lines, tile, part, N, K, BLOCKS, 1, COLUMNS, UNROLL, SHUFFLED, CACHE)
 
-    tokens = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    columns = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    tokens = first + columns
     slot = tl.load(items + lines * Item.WIDTH + Item.SLOT)
     temperature = tl.load(knobs + slot * Knob.WIDTH + Knob.TEMPERATURE)
     if logits is not None:
         stored = tl.load(slots + slot * Slot.WIDTH + Slot.STORED) != 0
-        tl.store(logits + rows[:, None].to(tl.int64) * N + tokens, raw, mask=(inside & stored)[:, None] & (tokens < N))
+        wanted = (inside & stored)[:, None] & (columns < N)
+        tl.store(logits + rows[:, None].to(tl.int64) * VOCAB + tokens, raw, mask=wanted)
         temperature = tl.where(stored, 0.0, temperature)  # `select` draws for these
     # A logit that is not finite becomes the one score that beats all others.
-    scores = tl.where(tokens < N, tl.where(tl.abs(raw) < INF, raw, INF), -INF)
+    scores = tl.where(columns < N, tl.where(tl.abs(raw) < INF, raw, INF), -INF)
     place = rows * TILES + tile
     if tile_masses is not None:
         rate = LOG2_E / tl.where(temperature > 0, temperature, 1.0)

@@ -40,17 +40,17 @@ def dynamic_scale(peak, dtype: tl.constexpr):
 
 
 @triton.jit
-def store_input(x, offsets, inside, line, out, out_scales, input_scale, WIDTH: tl.constexpr):
-    """Write one line of `Activations`. Entries of `x` outside the line must be zero."""
-    dtype: tl.constexpr = out.dtype.element_ty
-    if out_scales is None:
+def store_input(x, offsets, inside, line, out, WIDTH: tl.constexpr):
+    """Write one line of `Activations`, given as (values, scales, static scale). Outside the line, `x` must be zero."""
+    dtype: tl.constexpr = out[0].dtype.element_ty
+    if out[1] is None:
         values = x.to(dtype)
     else:
         peak = largest_magnitude(x, None)
-        scale = dynamic_scale(peak, dtype) if input_scale is None else peak * 0.0 + input_scale
-        tl.store(out_scales + line, scale)
+        scale = dynamic_scale(peak, dtype) if out[2] is None else peak * 0.0 + out[2]
+        tl.store(out[1] + line, scale)
         values = to_fp8(tl.div_rn(x, scale), dtype)
-    tl.store(out + line.to(tl.int64) * WIDTH + offsets, values, mask=inside)
+    tl.store(out[0] + line.to(tl.int64) * WIDTH + offsets, values, mask=inside)
 
 
 @triton.jit

@@ -41,8 +41,6 @@ def norm(
     parts,
     bound,
     out,
-    out_scales,
-    input_scale,
     MOST_PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -63,22 +61,11 @@ def norm(
             tl.debug_barrier()  # several threads may read an element that one of them writes
             tl.store(residual + i, x, mask=inside)
     x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains
-    store_input(x, i, inside, line, out, out_scales, input_scale, WIDTH)
+    store_input(x, i, inside, line, out, WIDTH)
 
 
 @triton.jit(do_not_specialize=["parts", "bound"])
-def gate(
-    count,
-    product,
-    parts,
-    bound,
-    out,
-    out_scales,
-    input_scale,
-    MOST_PARTS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
+def gate(count, product, parts, bound, out, MOST_PARTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     line = tl.program_id(0)
     if line >= tl.load(count):
         return
@@ -86,7 +73,7 @@ def gate(
     inside = i < WIDTH
     x = load_product(product, parts, bound, line, i, inside, 2 * WIDTH, MOST_PARTS)
     up = load_product(product + WIDTH, parts, bound, line, i, inside, 2 * WIDTH, MOST_PARTS)
-    store_input(x / (1 + tl.exp(-x)) * up, i, inside, line, out, out_scales, input_scale, WIDTH)
+    store_input(x / (1 + tl.exp(-x)) * up, i, inside, line, out, WIDTH)
 
 
 @triton.jit(do_not_specialize=["parts", "bound"])

@@ -1,0 +1,139 @@
+# mypy: allow-untyped-defs
+"""A mixture of experts: routing, and one product for all the experts that were chosen."""
+
+import triton
+import triton.language as tl
+
+from fp8spec.kernels.triton.columns import Item
+from fp8spec.kernels.triton.gemm import K_TILE_BYTES, STRIP, elements, locate, multiply, round_up
+from fp8spec.kernels.triton.numerics import INF, load_product
+
+_TAKEN = tl.constexpr(-(2**31) + 1)  # below the key of any score
+_SWEEP = tl.constexpr(4096)  # pairs that `sort_pairs` looks at in one step
+
+
+@triton.jit(do_not_specialize=["parts", "bound"])
+def choose(
+    items,
+    count,
+    product,
+    parts,
+    bound,
+    shares,
+    chosen,
+    recent,
+    MOST_PARTS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+):
+    """A program takes one token, and writes the expert and the share of each of its pairs."""
+    line = tl.program_id(0)
+    if line >= tl.load(count):
+        return
+    expert = tl.arange(0, BLOCK)
+    inside = expert < EXPERTS
+    scores = load_product(product, parts, bound, line, expert, inside, EXPERTS, MOST_PARTS)
+    # A BF16 score leaves its low bits free for the expert, so keys never tie, and even NaN has a place in their order.
+    bits = scores.to(tl.int32, bitcast=True)
+    keys = tl.where(inside, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits) - expert, _TAKEN)
+    places = tl.full((BLOCK,), TOP_K, tl.int32)
+    for place in range(TOP_K):
+        best = keys == tl.max(keys)
+        places, keys = tl.where(best, place, places), tl.where(best, _TAKEN, keys)
+    taken = places < TOP_K
+
+    scores = tl.where(inside, scores, -INF)
+    weights = tl.exp(scores - tl.max(scores))
+    total = tl.sum(weights * taken.to(tl.float32) if RENORMALIZE else weights)  # `where` would hide a NaN
+    tl.store(shares + line * TOP_K + places, weights / total, mask=taken)
+    tl.store(chosen + line * TOP_K + places, expert.to(tl.uint8), mask=taken)
+    if recent is not None:
+        token = tl.load(items + line * Item.WIDTH + Item.SOURCE)
+        tl.store(recent + token * TOP_K + places, expert.to(tl.uint8), mask=taken)
+
+
+@triton.jit
+def _sweep(chosen, first, live):
+    """Some pairs, and their experts. A dead pair's is beyond all others."""
+    pairs = first + tl.arange(0, _SWEEP)
+    experts = tl.load(chosen + pairs, mask=pairs < (live + 15) // 16 * 16)  # the host pads it, so that loads are wide
+    return pairs, tl.where(pairs < live, experts.to(tl.int32), 256)
+
+
+@triton.jit
+def sort_pairs(chosen, count, table, pair_count, starts, TOP_K: tl.constexpr):
+    """A program lists the pairs of one expert. It counts those of the experts before it, which saves a launch."""
+    expert, live = tl.program_id(0), tl.load(count) * TOP_K
+    earlier = tl.full((_SWEEP,), 0, tl.int32)
+    for first in range(0, live, _SWEEP):
+        _, experts = _sweep(chosen, first, live)
+        earlier += (experts < expert).to(tl.int32)
+    start = tl.sum(earlier)
+    tl.store(starts + expert, start)
+    for first in range(0, live, _SWEEP):
+        pairs, experts = _sweep(chosen, first, live)
+        own = (experts == expert).to(tl.int32)
+        tl.store(table + start + tl.cumsum(own) - 1, pairs, mask=own != 0)
+        start += tl.sum(own)
+    if expert == tl.num_programs(0) - 1:
+        tl.store(starts + expert + 1, live)
+        tl.store(pair_count, live)
+
+
+@triton.jit(do_not_specialize=["bound"])
+def grouped(
+    x,
+    x_scales,
+    w,
+    w_scales,
+    bias,
+    out,
+    table,
+    starts,
+    shares,
+    bound,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    SHUFFLED: tl.constexpr,
+    CACHE: tl.constexpr,
+    XCDS: tl.constexpr,
+):
+    """`contract` with shares, else `expand`. Each expert's pairs fill their own row tiles; an unused one has none."""
+    COLUMN_TILES: tl.constexpr = round_up(N, COLUMNS) // COLUMNS
+    SIZE: tl.constexpr = round_up(N, STRIP) * round_up(K, elements(K_TILE_BYTES, w.dtype.element_ty))
+    each = tl.arange(0, BLOCK)
+    sizes = tl.load(starts + tl.minimum(each + 1, EXPERTS)) - tl.load(starts + tl.minimum(each, EXPERTS))
+    tiles = (sizes + ROWS - 1) // ROWS
+    row_tiles = tl.sum(tiles)
+    if tl.program_id(0) >= row_tiles * COLUMN_TILES:
+        return
+    row_tile, tile, part = locate(row_tiles, COLUMN_TILES, 1, XCDS)
+    # One sum counts the experts before this tile's own, in its low bits, and their tiles above.
+    before = tl.sum(tl.where(tl.cumsum(tiles) <= row_tile, tiles * 256 + 1, 0))
+    expert = before % 256
+    places = tl.load(starts + expert) + (row_tile - before // 256) * ROWS + tl.arange(0, ROWS)
+    end = tl.load(starts + expert + 1)
+    pairs = tl.load(table + tl.minimum(places, end - 1))
+
+    w += expert.to(tl.int64) * SIZE
+    if w_scales is not None:
+        w_scales += expert * N
+    lines = (pairs // TOP_K if shares is None else pairs).to(tl.int64)
+    total = multiply(
+        x, x_scales, w, w_scales, bias, lines, tile, part, N, K, BLOCKS, 1, COLUMNS, UNROLL, SHUFFLED, CACHE
+    )
+    if shares is not None:
+        total *= tl.load(shares + pairs)[:, None]
+        pairs = pairs % TOP_K * bound + pairs // TOP_K
+    columns = tile * COLUMNS + tl.arange(0, COLUMNS)
+    inside = (places < end)[:, None] & (columns < N)[None, :]
+    tl.store(out + pairs.to(tl.int64)[:, None] * N + columns[None, :], total.to(out.dtype.element_ty), mask=inside)
