@@ -119,17 +119,15 @@ def _quark_scheme(layer: dict[str, Any]) -> Scheme | None:
     if isinstance(weight, list) or isinstance(inputs, list):
         raise Fp8SpecError("quantization in several stages is not supported")
     _require("weight", weight, dtype=("fp8_e4m3",), qscheme=("per_tensor", "per_channel", "per_block"))
-    _require("weight", weight, symmetric=(True, None), is_dynamic=(False, None))
+    _require("weight", weight, symmetric=(True, None))
     if weight["qscheme"] == "per_channel":
-        _require("weight", weight, ch_axis=(0,))
+        _require("weight", weight, ch_axis=(0, None))
     if blocked := weight["qscheme"] == "per_block":
         _require("weight", weight, block_size=([BLOCK, BLOCK],))
     if not inputs:
         return Scheme(blocked, weight_only=True)
     _require("input_tensors", inputs, dtype=("fp8_e4m3",), symmetric=(True, None))
-    if static := not inputs.get("is_dynamic"):
-        _require("static input_tensors", inputs, qscheme=("per_tensor",))
-    return Scheme(blocked, static)
+    return Scheme(blocked, static=not inputs.get("is_dynamic"))  # the reader checks each stored scale's shape
 
 
 def _compressed_tensors(raw: dict[str, Any]) -> _Parsed:
