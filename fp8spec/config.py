@@ -44,7 +44,7 @@ class SpeculativeConfig:
             if value is not None and options.setdefault(key, value) != value:
                 raise Fp8SpecError(f"{key} is given both in the speculative config and as its own option")
         if options.pop("draft_tensor_parallel_size", 1) != 1:
-            raise Fp8SpecError("draft_tensor_parallel_size must be 1")
+            raise Fp8SpecError("draft_tensor_parallel_size must be 1: every rank holds the whole draft")
         if options.get("method") == "ngram_gpu":
             options["method"] = "ngram"
         if bounds := [options[key] for key in ("prompt_lookup_min", "prompt_lookup_max") if key in options]:
@@ -64,10 +64,11 @@ class EngineConfig:
     revision: str | None = None
     backend: Literal["auto", "triton", "cpu", "reference"] = "auto"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"  # float32 needs the reference back end
-    quantization: Literal["auto", "quark", "fp8"] = "auto"  # fp8 rounds a BF16 checkpoint as it loads
+    quantization: Literal["auto", "quark", "compressed-tensors", "fp8"] = "auto"  # fp8 rounds BF16 as it loads
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     # auto is FP8 if the checkpoint has calibrated KV scales, else BF16.
     kv_cache_dtype: Literal["auto", "bfloat16", "fp8", "fp8_e4m3"] = "auto"
+    tensor_parallel_size: int = 1
     fp8_head: bool = False
     fp8_attention: bool = True  # with an FP8 cache, attention multiplies in FP8 too; else in BF16
     max_model_len: int | None = None

@@ -13,6 +13,7 @@ from fp8spec.kernels.protocol import Kernels
 from fp8spec.kernels.select import select_kernels
 from fp8spec.memory import Device
 from fp8spec.output import Output
+from fp8spec.parallel.leader import Leader
 from fp8spec.plan import Fault, Row
 from fp8spec.request import Request, SamplingParams, Stats, TokenLogprobs, Update
 from fp8spec.runner import Results, Runner
@@ -31,13 +32,13 @@ _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "pr
 
 
 class Engine:
-    """Not thread-safe, but for `check` and reading `stats`."""
+    """Not thread-safe, but for `check` and reading `stats` and `lost`."""
 
     def __init__(self, config: EngineConfig, kernels: Kernels | None = None) -> None:
         self.kernels = kernels = kernels or select_kernels(config.backend, config.dtype)
         self.setup = setup = resolve(config, Device.measure(kernels.device))
         log.info("back end: %s, FP8 format %s\n%s", kernels.name, kernels.fp8.name, setup)
-        self.runner = Runner(setup, kernels)
+        self.runner = (Leader if setup.target.ranks > 1 else Runner)(setup, kernels)
         gpu = kernels.device.type == "cuda"
         if gpu:  # a CPU records a shape in milliseconds, when it first comes up
             self.runner.warm_up()
@@ -74,6 +75,11 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._requests)
+
+    @property
+    def lost(self) -> str | None:
+        """Why the ranks of this engine have ended, if they have. It shows while the engine is idle too."""
+        return self.runner.group.lost if isinstance(self.runner, Leader) else None
 
     def check(self, request: Request) -> None:
         self._admission.sequence(request)

@@ -24,7 +24,6 @@ _HARMLESS = {
     "disable_log_stats": (False, True),
     "enable_chunked_prefill": (False, True),
     "tokenizer_mode": ("auto",),
-    "tensor_parallel_size": (1,),
 }
 
 

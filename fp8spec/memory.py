@@ -2,7 +2,7 @@
 
 import gc
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -47,6 +47,10 @@ class Device:
             total = min(total, int(limit))
         return Device("CPU", False, total, min(free, total))
 
+    def for_one_of(self, ranks: int) -> "Device":
+        """Each rank has a GPU of its own, but they share a host's memory."""
+        return self if self.gpu else replace(self, total=self.total // ranks, free=self.free // ranks)
+
 
 @dataclass(frozen=True)
 class MemoryPlan:
@@ -54,6 +58,7 @@ class MemoryPlan:
     parts: dict[str, int]  # bytes
     pages: int  # in each pool
     page_size: int
+    ranks: int  # each has this same plan
 
     @property
     def tokens(self) -> int:
@@ -63,8 +68,19 @@ class MemoryPlan:
     def total(self) -> int:
         return sum(self.parts.values())
 
+    def check_fits(self, other: Device) -> None:
+        """The plan is made for rank 0's GPU. Another kind would also round the draft's sums differently."""
+        if other.name != self.device.name:
+            raise Fp8SpecError(f"its GPU is a {other.name}, but all ranks need the same kind, {self.device.name}")
+        if other.free < self.total:
+            raise Fp8SpecError(
+                f"its GPU has {_size(other.free)} free, but each rank needs {_size(self.total)}; "
+                "lower --gpu-memory-utilization"
+            )
+
     def __str__(self) -> str:
-        lines = [f"memory plan for {self.device.name} ({_size(self.device.total)}):"]
+        each = f"each of {self.ranks} ranks on " if self.ranks > 1 else ""
+        lines = [f"memory plan for {each}{self.device.name} ({_size(self.device.total)}):"]
         lines += [f"  {name:<18}{_size(size):>12}" for name, size in (self.parts | {"total": self.total}).items()]
         return "\n".join([*lines, f"  each KV pool holds {self.tokens:,} tokens, in pages of {self.page_size}"])
 
@@ -102,7 +118,7 @@ def plan_memory(
             f"raise {remedy}, or lower --max-model-len"
         )
     pools = {f"{role} KV pool": pages * page_size * source.kv_bytes_per_token for role, source in models.items()}
-    return MemoryPlan(device, weights | pools | overhead, pages, page_size)
+    return MemoryPlan(device, weights | pools | overhead, pages, page_size, config.tensor_parallel_size)
 
 
 def _size(size: int) -> str:

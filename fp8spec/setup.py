@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ import torch
 from fp8spec.config import EngineConfig
 from fp8spec.errors import Fp8SpecError
 from fp8spec.kernels.select import select_kernels
-from fp8spec.kernels.tensors import State
+from fp8spec.kernels.tensors import BLOCK, State
 from fp8spec.memory import GIB, Device, MemoryPlan, plan_memory
 from fp8spec.models.checkpoint import locate, read_json
 from fp8spec.models.loading import Source
+from fp8spec.models.quantization import spellings
 from fp8spec.models.spec import MATRICES, NAMED, ModelSpec
 from fp8spec.plan import Limits
 from fp8spec.text import Tokenizer, check_same_tokens
@@ -66,11 +68,12 @@ def dry_run(config: EngineConfig, gpu: str | None = None) -> str:
 def resolve(config: EngineConfig, device: Device, weights: bool = True) -> Setup:
     speculative = config.speculative
     weights = weights and config.load_format != "dummy"
-    folder, spec = _find(config.model, config.revision, weights)
+    ranks = config.tensor_parallel_size
+    folder, spec = _find(config.model, config.revision, weights, ranks)
     tokenizer_folder = locate(config.tokenizer, weights=False) if config.tokenizer else folder
     tokenizer = Tokenizer(tokenizer_folder) if tokenizer_folder else None
-    if config.quantization == "quark" and not spec.quantization.fp8:
-        raise Fp8SpecError(f"{config.model} is not a Quark checkpoint; make one with `fp8spec quantize`")
+    if config.quantization not in ("auto", "fp8", spec.quantization.method):
+        raise Fp8SpecError(f"{config.model} is not a {config.quantization} checkpoint; leave out --quantization")
     if (config.max_model_len or 0) > spec.max_len:
         raise Fp8SpecError(f"max_model_len is {config.max_model_len}, but the model's context is {spec.max_len}")
     target = Source(
@@ -81,6 +84,7 @@ def resolve(config: EngineConfig, device: Device, weights: bool = True) -> Setup
         round_weights=config.quantization == "fp8" and not spec.quantization.fp8,
         fp8_head=config.fp8_head,
         kv_dtype=_kv_dtype(config, config.kv_cache_dtype, spec, "target"),
+        ranks=ranks,
     )
 
     bundled = str(folder / "draft") if folder and (folder / "draft").is_dir() else None
@@ -98,27 +102,49 @@ def resolve(config: EngineConfig, device: Device, weights: bool = True) -> Setup
     )
     overhead = {
         "sampling state": sum(tensor.nbytes for tensor in vars(state).values() if tensor is not None),
-        "scratch": (limits.tokens + limits.sequences) * max(_scratch_per_token(m.spec) for m in models.values())
+        "scratch": (limits.tokens + limits.sequences) * max(_scratch_per_token(m.share) for m in models.values())
         + (GIB if device.gpu else 0),  # the partial sums of split-K, of attention and of the head
     }
     if speculative.expert_prefetch:
         if not (spec.mixture and drafts):
             raise Fp8SpecError("expert_prefetch needs a mixture of experts, and a drafter")
         overhead["expert prefetch"] = len(spec.mixture.layers) * target.vocab * spec.mixture.top_k
+    if ranks > 1:  # three copies of a product, or the ranks' logits and one's own again; and RCCL's buffers
+        values = max(3 * limits.tokens * spec.hidden, limits.samples * (target.vocab + target.vocab // ranks))
+        overhead["collectives"] = 4 * values + (GIB if device.gpu else 0)
     if device.gpu and not config.enforce_eager:
         overhead["graphs"] = 2 * GIB  # their pool repeats the scratch of the largest decode step
-    memory = plan_memory(config, device, models, overhead, limits.page_size, limits.sequences)
+    memory = plan_memory(config, device.for_one_of(ranks), models, overhead, limits.page_size, limits.sequences)
     if memory.tokens < limits.max_len:
         log.warning("the KV pools hold %d tokens, so that is the context limit, not %d", memory.tokens, limits.max_len)
     limits = replace(limits, pages=memory.pages, max_len=min(limits.max_len, memory.tokens))
     return Setup(config, target, draft, method, limits, memory, tokenizer, _generation_config(folder))
 
 
-def _find(name: str, revision: str | None, weights: bool) -> tuple[Path | None, ModelSpec]:
-    if not weights and name in NAMED:
-        return None, ModelSpec.named(name)
-    spec = ModelSpec.read(folder := locate(name, revision, weights=False))  # refuse before the long download
+def _find(name: str, revision: str | None, weights: bool, ranks: int = 1) -> tuple[Path | None, ModelSpec]:
+    folder = None if not weights and name in NAMED else locate(name, revision, weights=False)
+    spec = ModelSpec.read(folder) if folder else ModelSpec.named(name)  # refuse before the long download
+    if obstacle := _obstacle(spec, ranks):
+        sizes = ", ".join(str(size) for size in range(1, spec.heads + 1) if not _obstacle(spec, size))
+        raise Fp8SpecError(f"tensor_parallel_size {ranks} does not divide {obstacle}; sizes that work: {sizes}")
     return locate(name, revision) if weights else folder, spec
+
+
+def _obstacle(spec: ModelSpec, ranks: int) -> str | None:
+    """What keeps a model from being divided among so many ranks."""
+    if spec.heads % ranks:
+        return f"the model's {spec.heads} attention heads"
+    if spec.kv_heads % ranks and ranks % spec.kv_heads:
+        return f"the model's {spec.kv_heads} KV heads, nor is it a multiple of them"
+    if spec.hidden % ranks:
+        return f"the hidden size of {spec.hidden}"
+    for layer, matrix in product(range(spec.layers if ranks > 1 else 0), ("out", "down")):
+        ((module, (_, width)),) = spec.modules(layer, matrix)[0].items()
+        blocked = (scheme := spec.quantization.scheme(*spellings(module))) and scheme.blocked
+        unit, reason = (BLOCK, "its block scales") if blocked else (32, "the kernels")
+        if width % (ranks * unit):
+            return f"the {width} inputs of {module} into multiples of {unit}, which {reason} need"
+    return None
 
 
 def _draft(config: EngineConfig, name: str | None, target: Source, ours: Tokenizer | None, weights: bool) -> Source:
@@ -144,10 +170,12 @@ def _draft(config: EngineConfig, name: str | None, target: Source, ours: Tokeniz
 
 
 def _kv_dtype(config: EngineConfig, asked: str, spec: ModelSpec, role: str) -> str:
+    for caveat in spec.quantization.caveats:
+        log.warning("the %s %s", role, caveat)
     if asked.startswith("fp8") and not spec.quantization.kv_scales:
-        log.warning(
-            "the %s has no calibrated KV scales, so its FP8 cache uses 1.0; `fp8spec quantize` finds them", role
-        )
+        log.warning("the %s has no calibrated KV scales: its FP8 cache uses 1.0, unless its files hold some", role)
+    if asked == "auto" and spec.quantization.fp8 and not spec.quantization.kv_scales:
+        log.info("the %s has no calibrated KV scales, so its cache is not FP8", role)
     if asked.startswith("fp8") or (asked == "auto" and spec.quantization.kv_scales):
         return "fp8"
     return "float32" if asked == "auto" and config.dtype == "float32" else "bfloat16"

@@ -1,7 +1,9 @@
-"""Writing a plan into the device's tables."""
+"""Turning a plan into writes to the device's tables."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from fp8spec.decode.streams import HostStream
 from fp8spec.kernels.tensors import State
@@ -10,16 +12,31 @@ from fp8spec.request import SamplingParams
 from fp8spec.scheduler.sequence import Plan, Sequence
 
 
-class Uploader:
-    def __init__(self, state: State, stream: HostStream, page_size: int) -> None:
-        self.state, self.stream, self.page_size = state, stream, page_size
+class Write(NamedTuple):
+    """Plain data, so that other ranks can repeat it."""
 
-    def plan(self, plan: Plan, padded_rows: int) -> None:
+    table: str  # a field of `State`
+    array: np.ndarray  # the table's first lines; for `pages`, lines of slot, index and page
+    slot: int | None = None  # with one, the table is that slot's part
+
+    def apply(self, state: State, stream: HostStream) -> None:
+        table, values = getattr(state, self.table), stream.send(self.array)
+        if self.table == "pages":
+            slots, indices, pages = values.T
+            table[slots, indices] = pages
+        else:
+            (table if self.slot is None else table[self.slot])[: len(values)].copy_(values)
+
+
+class Uploader:
+    def __init__(self, state: State, page_size: int) -> None:
+        self.state, self.page_size = state, page_size
+
+    def plan(self, plan: Plan, padded_rows: int) -> Iterator[Write]:
         for sequence in plan.admitted:
-            self._admit(sequence)
+            yield from self._admit(sequence)
         if plan.new_pages:
-            slots, indices, pages = self.stream.send(np.array(plan.new_pages, np.int32)).T
-            self.state.pages[slots, indices] = pages
+            yield Write("pages", np.array(plan.new_pages, np.int32))
         table, proposal = np.zeros((padded_rows, Row.WIDTH), np.int32), 0
         lines = []
         for row in plan.rows:
@@ -27,13 +44,11 @@ class Uploader:
             proposal += row.drafts
         if lines:
             table[: len(lines), : Row.PROPOSAL + 1] = lines
-        self._write(self.state.rows, table)
+        yield Write("rows", table)
         if any(row.drafts for row in plan.rows):
-            self._write(
-                self.state.policy, np.zeros(self.state.policy.shape, np.float32) if plan.policy is None else plan.policy
-            )
+            yield Write("policy", np.zeros(self.state.policy.shape, np.float32) if plan.policy is None else plan.policy)
 
-    def masks(self, sequence: Sequence, drafts: list[int]) -> None:
+    def masks(self, sequence: Sequence, drafts: list[int]) -> Write:
         """Allowed ids at every index of the run, and the grammar's masks as far as `drafts` reach."""
         masks = np.full(self.state.masks.shape[1:], -1, np.int32)
         if sequence.request.constraint:
@@ -42,9 +57,9 @@ class Uploader:
             allowed = np.zeros(32 * masks.shape[1], bool)
             allowed[list(ids)] = True
             masks &= np.packbits(allowed, bitorder="little").view(np.int32)
-        self._write(self.state.masks[sequence.slot], masks)
+        return Write("masks", masks, sequence.slot)
 
-    def _admit(self, sequence: Sequence) -> None:
+    def _admit(self, sequence: Sequence) -> Iterator[Write]:
         state, slot, request, params = self.state, sequence.slot, sequence.request, sequence.request.params
         bias = params.logit_bias or {}
         ints = np.zeros(Slot.WIDTH, np.int64)
@@ -60,22 +75,19 @@ class Uploader:
         ints[Slot.LOGPROBS] = max(-1 if top is None else top for top in (params.logprobs, params.prompt_logprobs))
         ints[Slot.BIASES], ints[Slot.BANS] = len(bias), len(sequence.bans)
         ints[Slot.MASKED] = bool(request.constraint or params.allowed_token_ids)
-        self._write(state.slots[slot], ints.astype(np.int32))
-        self._write(state.knobs[slot], _knobs(params))
-        self._write(state.tokens[slot], np.array(sequence.tokens, np.int32))
+        yield Write("slots", ints.astype(np.int32), slot)
+        yield Write("knobs", _knobs(params), slot)
+        yield Write("tokens", np.array(sequence.tokens, np.int32), slot)
         if bias:
-            self._write(state.bias_ids[slot], np.array(list(bias), np.int32))
-            self._write(state.bias_values[slot], np.clip(list(bias.values()), -100, 100).astype(np.float32))
+            yield Write("bias_ids", np.array(list(bias), np.int32), slot)
+            yield Write("bias_values", np.clip(list(bias.values()), -100, 100).astype(np.float32), slot)
         if sequence.bans:
             bans = np.full((len(sequence.bans), Ban.WIDTH), -1, np.int32)
             for line, (token, until, prefix) in zip(bans, sequence.bans, strict=True):
                 line[: Ban.PREFIX + len(prefix)] = token, until, *reversed(prefix)
-            self._write(state.bans[slot], bans)
+            yield Write("bans", bans, slot)
         if params.allowed_token_ids:
-            self.masks(sequence, [])
-
-    def _write(self, tensor: Tensor, array: np.ndarray) -> None:
-        tensor[: len(array)].copy_(self.stream.send(array))
+            yield self.masks(sequence, [])
 
 
 def _knobs(params: SamplingParams) -> np.ndarray:

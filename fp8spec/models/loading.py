@@ -9,10 +9,10 @@ from torch import Tensor
 from fp8spec.fp8 import E4M3FN
 from fp8spec.kernels.memory import allocate
 from fp8spec.kernels.protocol import Kernels
-from fp8spec.kernels.tensors import Attention, Router, Weight
+from fp8spec.kernels.tensors import BLOCK, Attention, Router, Weight
 from fp8spec.models.reader import Reader
 from fp8spec.models.spec import MATRICES, ModelSpec
-from fp8spec.models.transformer import Layer, Model
+from fp8spec.models.transformer import Layer, Model, Ranks
 
 
 @dataclass(frozen=True)
@@ -26,35 +26,54 @@ class Source:
     round_weights: bool  # round BF16 matrices to FP8 as they load
     fp8_head: bool
     kv_dtype: str  # fp8, bfloat16 or float32
+    ranks: int = 1  # that share its matrices. Sizes in bytes are for one rank.
+
+    @property
+    def share(self) -> ModelSpec:
+        """The heads and widths of one rank. With fewer KV heads than ranks, several ranks hold the same one."""
+        spec, n = self.spec, self.ranks
+        mixture = spec.mixture and replace(spec.mixture, intermediate=spec.mixture.intermediate // n)
+        heads, kv_heads = spec.heads // n, max(spec.kv_heads // n, 1)
+        return replace(spec, heads=heads, kv_heads=kv_heads, intermediate=spec.intermediate // n, mixture=mixture)
+
+    def columns(self, rank: int) -> slice:
+        """The tokens of one rank's part of the head."""
+        return slice(self.vocab * rank // self.ranks, self.vocab * (rank + 1) // self.ranks)
 
     def is_fp8(self, module: str) -> bool:
         return self.round_weights or self.spec.quantization.covers(module)
 
     @property
     def weight_bytes(self) -> int:
-        spec, table = self.spec, self.vocab * self.spec.hidden
-        total = 2 * table + (table if self.fp8_head else 0 if spec.tied else 2 * table)
+        spec, table = self.share, self.vocab * self.spec.hidden
+        head = table if self.fp8_head else 0 if spec.tied and self.ranks == 1 else 2 * table
+        total = 2 * table + head // self.ranks
         for index in range(spec.layers):
             for groups in (spec.modules(index, matrix) for matrix in MATRICES):
                 for module, (rows, width) in groups[0].items():
-                    total += len(groups) * rows * (width + 4 if self.is_fp8(module) else 2 * width)
+                    scales = 4 * spec.quantization.scales_per_row(module, width)
+                    total += len(groups) * rows * (width + scales if self.is_fp8(module) else 2 * width)
             total += 2 * mixture.experts * spec.hidden if (mixture := spec.mixture_at(index)) else 0
         return total + 4 * ((2 * spec.layers + 1) * spec.hidden + self.max_len * spec.head_size)
 
     @property
     def kv_bytes_per_token(self) -> int:
         size = {"fp8": 1, "bfloat16": 2, "float32": 4}[self.kv_dtype]
-        return 2 * self.spec.layers * self.spec.kv_heads * self.spec.head_size * size
+        return 2 * self.spec.layers * self.share.kv_heads * self.spec.head_size * size
 
 
-def load(source: Source, kernels: Kernels, pages: int, page_size: int, fp8_products: bool = False) -> Model:
-    spec = source.spec
+def load(
+    source: Source, kernels: Kernels, pages: int, page_size: int, fp8_products: bool = False, ranks: Ranks | None = None
+) -> Model:
+    spec, rank = source.share, ranks.rank if ranks else 0
     reader = Reader(source.folder, spec.quantization, kernels.device)
     pool = _allocate_pool(source, kernels, pages, page_size)
     rotary = spec.rotary(source.max_len).to(kernels.device)
-    embedding, head = _embedding_and_head(source, reader, kernels)
+    embedding, head = _embedding_and_head(source, reader, kernels, rank)
     layers = []
     for index in range(spec.layers):
+        if ranks:
+            ranks.check()  # a load can take minutes
         at = f"model.layers.{index}."
         scales = reader.kv_scales(index)
         k_scale, v_scale = [s * kernels.fp8.scale_factor for s in scales] if pool.itemsize == 1 else (1, 1)
@@ -79,25 +98,25 @@ def load(source: Source, kernels: Kernels, pages: int, page_size: int, fp8_produ
                 attention_gain=reader.vector(f"{at}input_layernorm.weight", spec.hidden),
                 mlp_gain=reader.vector(f"{at}post_attention_layernorm.weight", spec.hidden),
                 router=_router(source, reader, kernels, index),
-                **{matrix: _pack(kernels, _matrix(source, reader, index, matrix)) for matrix in MATRICES},
+                **{matrix: _pack(kernels, _matrix(source, reader, index, matrix, rank)) for matrix in MATRICES},
             )
         )
-    model = Model(kernels, embedding, layers, reader.vector("model.norm.weight", spec.hidden), head, spec.eps)
+    model = Model(kernels, embedding, layers, reader.vector("model.norm.weight", spec.hidden), head, spec.eps, ranks)
     reader.check_all_used()
     return model
 
 
 def _allocate_pool(source: Source, kernels: Kernels, pages: int, page_size: int) -> Tensor:
-    spec, size = source.spec, source.kv_bytes_per_token * pages * page_size
+    spec, size = source.share, source.kv_bytes_per_token * pages * page_size
     dtype = kernels.fp8.dtype if source.kv_dtype == "fp8" else getattr(torch, source.kv_dtype)
     return allocate(size, kernels.device).view(dtype).view(spec.layers, 2, pages, spec.kv_heads, -1)
 
 
-def _matrix(source: Source, reader: Reader, layer: int, matrix: str) -> Weight:
-    groups = source.spec.modules(layer, matrix)
-    weights = [
-        _in_precision(source, reader.matrix(g, matrix in source.spec.biased), source.round_weights) for g in groups
-    ]
+def _matrix(source: Source, reader: Reader, layer: int, matrix: str, rank: int) -> Weight:
+    groups, own = source.spec.modules(layer, matrix), source.share.modules(layer, matrix)[0].values()
+    whole = (reader.matrix(group, matrix in source.spec.biased) for group in groups)
+    shares = (_cut(weight, [*groups[0].values()], [*own], rank, source.ranks) for weight in whole)
+    weights = [_in_precision(source, weight, source.round_weights) for weight in shares]
     if len(weights) == 1:
         return weights[0]
     if len({(weight.scales is None, weight.blocked) for weight in weights}) > 1:
@@ -112,28 +131,47 @@ def _matrix(source: Source, reader: Reader, layer: int, matrix: str) -> Weight:
     )
 
 
+def _cut(weight: Weight, whole: list[tuple[int, int]], own: list[tuple[int, int]], rank: int, ranks: int) -> Weight:
+    """A rank's part of a matrix, given the [outputs, inputs] of its modules in all and on one rank."""
+    if own == whole:
+        return weight
+    scales, bias, inputs = weight.scales, weight.bias, own[0][1]
+    if inputs < weight.inputs:
+        if scales is not None and weight.blocked:
+            scales = scales.split(inputs // BLOCK)[rank].clone()
+        values = weight.values.split(inputs, 1)[rank].contiguous()
+        return replace(weight, values=values, inputs=inputs, scales=scales, bias=None if rank else bias)  # added once
+    modules = torch.arange(weight.outputs).split([outputs for outputs, _ in whole])
+    pieces = [module.view(-1, outputs) for module, (outputs, _) in zip(modules, own, strict=True)]
+    lines = torch.cat([piece[rank * len(piece) // ranks] for piece in pieces])
+    scales, bias = (None if vector is None else vector[..., lines] for vector in (scales, bias))
+    values = weight.values.view(torch.uint8)[lines].view(weight.values.dtype)
+    return replace(weight, values=values, outputs=len(lines), scales=scales, bias=bias)
+
+
 def _router(source: Source, reader: Reader, kernels: Kernels, layer: int) -> Router | None:
     if (mixture := source.spec.mixture_at(layer)) is None:
         return None
-    values = reader.tensor(f"model.layers.{layer}.{mixture.module}.gate.weight", (mixture.experts, source.spec.hidden))
+    values = reader.dequantized(f"model.layers.{layer}.{mixture.module}.gate", (mixture.experts, source.spec.hidden))
     weight = _pack(kernels, _in_precision(source, Weight(values, *values.shape), False))
     return Router(weight, mixture.top_k, mixture.renormalize)
 
 
-def _embedding_and_head(source: Source, reader: Reader, kernels: Kernels) -> tuple[Weight, Weight]:
+def _embedding_and_head(source: Source, reader: Reader, kernels: Kernels, rank: int) -> tuple[Weight, Weight]:
     def table(name: str) -> Weight:
-        values = reader.tensor(name, (source.spec.vocab, source.spec.hidden))[: source.vocab]
+        values = reader.dequantized(name, (source.spec.vocab, source.spec.hidden), torch.bfloat16)[: source.vocab]
         return Weight(values, *values.shape)
 
-    embedding = head = table("model.embed_tokens.weight")
+    embedding = head = table("model.embed_tokens")
     # Some exporters write a head of its own and leave the config tied.
     if not source.spec.tied or "lm_head.weight" in reader.unused:
-        head = table("lm_head.weight")
+        head = table("lm_head")
     shared = source.spec.tied and (head is embedding or head.values.equal(embedding.values))
     packed = _pack(kernels, _in_precision(source, embedding, False))
-    if shared and not source.fp8_head:
+    if shared and not source.fp8_head and source.ranks == 1:
         return packed, packed
-    return packed, _pack(kernels, _in_precision(source, head, source.fp8_head))
+    values = head.values[source.columns(rank)]
+    return packed, _pack(kernels, _in_precision(source, Weight(values, *values.shape), source.fp8_head))
 
 
 def _in_precision(source: Source, weight: Weight, round_to_fp8: bool) -> Weight:

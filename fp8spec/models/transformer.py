@@ -12,6 +12,11 @@ from fp8spec.kernels.tensors import Attention, Batch, Items, Router, State, Weig
 class Ranks(HeadSplit, Protocol):
     """The processes among which a model's matrices are divided."""
 
+    rank: int
+
+    def check(self) -> None:
+        """Raise if another rank has failed."""
+
     def sum(self, product: Tensor) -> Tensor:
         """The product of a matrix whose inputs are divided, from each rank's own. Every rank gets the same bits."""
 

@@ -27,6 +27,7 @@ HELP = {
     "revision": "branch, tag or commit on the hub",
     "quantization": "fp8 rounds a BF16 checkpoint as it loads",
     "kv_cache_dtype": "auto is FP8 if the checkpoint has calibrated KV scales",
+    "tensor_parallel_size": "divide the target among this many GPUs, or CPU processes (also -tp)",
     "fp8_head": "round the target's LM head to FP8 too",
     "fp8_attention": "FP8 matrix products in attention, not only FP8 storage",
     "max_model_len": "context length, such as 8192 or 32K",
@@ -38,6 +39,8 @@ HELP = {
     "enforce_eager": "do not capture graphs",
     "served_model_name": "names that requests may use; replies carry the first",
     "api_key": "bearer tokens; VLLM_API_KEY is read too",
+    "data_parallel_size": "replicas, on the Ray cluster in RAY_ADDRESS or on a private one (also -dp)",
+    "data_parallel_backend": "use Ray even for one replica",
     "allowed_origins": "CORS, as a JSON list",
     "ssl_cert_reqs": "client certificates: 0 none, 1 optional, 2 required",
     "chat_template": "a Jinja file, or the template itself",
@@ -52,6 +55,7 @@ HELP = {
     "enable_log_requests": "log prompts and sampling options",
 }
 SHORT = {"-q": "--quantization", "-sc": "--speculative-config", "-cc": "--compilation-config"}
+SHORT |= {"-dpb": "--data-parallel-backend"}
 SHORT |= {"-tp": "--tensor-parallel-size", "-pp": "--pipeline-parallel-size", "-dp": "--data-parallel-size"}
 
 # These change how vLLM runs, not what it answers. Any flag that is in none of these tables is refused.
@@ -68,9 +72,7 @@ HARMLESS_OPTIONS = """
     limit-mm-per-prompt mm-processor-cache-gb performance-mode""".split()  # noqa: SIM905
 # Accepted only with a value that says what this server does anyway.
 FIXED = {
-    "tensor-parallel-size": ("1",),
     "pipeline-parallel-size": ("1",),
-    "data-parallel-size": ("1",),
     "cpu-offload-gb": ("0",),
     "logprobs-mode": ("raw_logprobs",),
     "scheduling-policy": ("fcfs",),

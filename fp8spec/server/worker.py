@@ -6,6 +6,7 @@ Only `_run` and `_take_orders` are on that thread. Everything else here belongs 
 import asyncio
 import logging
 import queue
+import signal
 import threading
 import time
 from collections import deque
@@ -14,6 +15,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from fp8spec.errors import Fp8SpecError
 from fp8spec.request import Request, Stats, Update
 from fp8spec.server.errors import ApiError
 from fp8spec.server.metrics import Metrics, Progress
@@ -79,12 +81,17 @@ class Worker:
             if self.open and (fault := self.fault):
                 log.error("%s; failing %d open sequences", fault, len(self.open))
                 self.fail_all(fault)
+            if self.engine.lost:  # its other ranks are gone, so shut down; `stop` gives the reason
+                signal.raise_signal(signal.SIGTERM)
+                return
             if not self.options.disable_log_stats:
                 self.metrics.log_if_due()
 
     def stop(self) -> None:
         self._orders.put(None)
         self._thread.join(5)
+        if self.engine.lost:
+            raise Fp8SpecError(self.engine.lost)
 
     @property
     def fault(self) -> str | None:
@@ -92,7 +99,11 @@ class Worker:
         began = self._step_began
         if not self._death and began is not None and time.monotonic() - began > self.options.stall_timeout:
             return f"the engine has been in one step for over {self.options.stall_timeout:g} s"
-        return self._death
+        return self.engine.lost or self._death
+
+    @property
+    def jobs(self) -> set[Job]:
+        return {sequence.job for sequence in self.open.values()}
 
     def check_room(self, count: int) -> None:
         limit = self.options.max_num_queued_reqs
@@ -125,7 +136,7 @@ class Worker:
         job.ready.set()
 
     def fail_all(self, message: str) -> None:
-        for job in {sequence.job for sequence in self.open.values()}:
+        for job in self.jobs:
             self.close(job, ApiError(503, message))
 
     def _run(self, load: Callable[[], "Engine"], loaded: "Future[Engine]") -> None:
@@ -145,7 +156,7 @@ class Worker:
                     self._loop.call_soon_threadsafe(self._collect)
         except BaseException as error:  # a panic in a Rust library is no Exception
             self._death = f"the engine died ({type(error).__name__}); see the server's log"
-            if not self._loop.is_closed():
+            if not self._loop.is_closed() and str(error) != engine.lost:  # `watch` reports a lost rank
                 log.exception("the engine died")
                 self._loop.call_soon_threadsafe(self.fail_all, self._death)
 

@@ -21,6 +21,7 @@ class ScriptedEngine:
     """Every request gets `script` and then the end token, `group` tokens a step. With ignore_eos it repeats."""
 
     max_model_len = 10**7
+    lost = None
     kernels = SimpleNamespace(device=SimpleNamespace(type="cpu"))
     sampling_defaults = MappingProxyType({})
 

@@ -14,7 +14,7 @@ from fp8spec.config import SpeculativeConfig
 from fp8spec.errors import Fp8SpecError
 from fp8spec.server import flags
 from fp8spec.server.options import ServerOptions
-from fp8spec.server.run import Server, _bind
+from fp8spec.server.run import Server, reserve
 
 
 def parse(line):
@@ -69,7 +69,7 @@ def test_key_from_the_environment(monkeypatch):
     [
         ("", "name a model"),
         ("m extra", "extra"),
-        ("m -tp 2", "--tensor-parallel-size 2"),
+        ("m -pp 2", "--pipeline-parallel-size 2"),
         ("m --enable-lora", "--enable-lora is not supported"),
         ("--hf-overrides {} m", "--hf-overrides is not supported"),
         ("m --logprobs-mode processed_logprobs", "raw_logprobs"),
@@ -105,9 +105,9 @@ def test_mistakes_show_before_the_load(option):
 
 
 def test_the_port_is_held_during_the_load():
-    with _bind(ServerOptions(port=0)) as held:
+    with reserve(ServerOptions(port=0)) as held:
         with pytest.raises(Fp8SpecError, match="in use"):
-            _bind(ServerOptions(port=held.getsockname()[1]))
+            reserve(ServerOptions(port=held.getsockname()[1]))
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(held.getsockname())
 

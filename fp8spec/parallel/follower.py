@@ -1,0 +1,66 @@
+"""A rank other than 0, run as a module by `leader`. It repeats rank 0's orders, and decides nothing.
+
+It answers only with None once it has loaded, and with one line if it fails.
+"""
+
+import contextlib
+import os
+import shutil
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from fp8spec.errors import Fp8SpecError
+
+
+def main(rank: int, descriptor: int, leader: int, folder: str) -> NoReturn:
+    def outlive_nobody() -> NoReturn:
+        while os.getppid() == leader:  # a closed pipe would not show inside a load or a collective
+            time.sleep(0.2)
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(1)
+
+    threading.Thread(target=outlive_nobody, daemon=True).start()
+    pipe = Connection(descriptor)
+    try:
+        _follow(rank, pipe, folder)
+    except Exception as error:
+        if os.environ.get("FP8SPEC_DEBUG"):
+            traceback.print_exc()
+        kind = "" if isinstance(error, Fp8SpecError) else f"{type(error).__name__}: "
+        with contextlib.suppress(OSError):
+            pipe.send(kind + " ".join(str(error).split()))
+    outlive_nobody()  # rank 0 ends us. If we left first, the others would fail too, and hide the cause.
+
+
+def _follow(rank: int, pipe: Connection, folder: str) -> None:
+    import torch  # takes seconds, so the watch on rank 0 starts first
+
+    from fp8spec.kernels.select import select_kernels
+    from fp8spec.memory import Device
+    from fp8spec.parallel.group import Group
+    from fp8spec.runner import Runner
+
+    setup, first_gpu, threads = pipe.recv()
+    torch.set_num_threads(threads)
+    torch.default_generator.manual_seed(0)  # as rank 0 does
+    if first_gpu is not None:
+        torch.cuda.set_device(first_gpu + rank)
+    kernels = select_kernels(setup.config.backend, setup.config.dtype)
+    if first_gpu is not None:
+        setup.memory.check_fits(Device.measure(kernels.device))
+    group = Group(kernels, setup.target, rank)
+    runner = Runner(setup, kernels, group)
+    pipe.send(None)
+    pipe.recv()  # all have loaded
+    group.connect(folder)
+    while True:
+        for order in pipe.recv():
+            runner.execute(order)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])

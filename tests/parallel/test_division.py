@@ -1,0 +1,247 @@
+"""A divided model computes what a whole one does. Ranks here are threads, which start at once, on real Gloo."""
+
+import json
+import queue
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+import workloads
+from support import generate, kl, prompt_logits
+
+from fp8spec import LLM, Fp8SpecError, engine
+from fp8spec.config import EngineConfig, SpeculativeConfig
+from fp8spec.fp8 import E4M3FN
+from fp8spec.kernels.reference import ReferenceKernels
+from fp8spec.kernels.select import select_kernels
+from fp8spec.memory import GIB, Device
+from fp8spec.parallel import group, leader
+from fp8spec.parallel.group import Group
+from fp8spec.runner import Runner
+from fp8spec.setup import dry_run, resolve
+
+IDS = [(7 * i * i + 3) % 250 for i in range(70)]
+WIDE = dict(intermediate_size=256)
+MIXTURE = dict(model_type="qwen3_moe", num_experts=6, num_experts_per_tok=3, moe_intermediate_size=128, **WIDE)
+
+
+@pytest.fixture
+def threads(monkeypatch, tmp_path_factory):
+    """Engines get threads for ranks. Returns the list of all their runners."""
+    runners, inboxes, following, pool = [], [], [], ThreadPoolExecutor(64)
+
+    def follow(runner, inbox, folder):
+        runner.step.target.ranks.connect(folder)
+        try:
+            while orders := inbox.get():
+                for order in orders:
+                    runner.execute(order)
+        finally:
+            runner.step.target.ranks._backend = None  # closes its sockets, so that a failure does not hang rank 0
+
+    class Threads(Runner):
+        def __init__(self, setup, kernels):
+            self.group, self.inboxes, folder = Group(kernels, setup.target, 0), [], tmp_path_factory.mktemp("store")
+            super().__init__(setup, kernels, self.group)
+            runners.append(self)
+            for rank in range(1, setup.target.ranks):
+                own = select_kernels(setup.config.backend, setup.config.dtype)
+                runners.append(Runner(setup, own, Group(own, setup.target, rank)))
+                self.inboxes.append(queue.SimpleQueue())
+                following.append(pool.submit(follow, runners[-1], self.inboxes[-1], folder))
+            inboxes.extend(self.inboxes)
+            self.group.connect(folder)
+
+        def announce(self, orders):
+            for inbox in self.inboxes:
+                inbox.put(orders)
+
+    monkeypatch.setattr(engine, "Leader", Threads)
+    yield runners
+    for inbox in inboxes:
+        inbox.put(None)
+    for future in following:
+        future.result()
+
+
+def write_blocked(folder, **sizes):
+    """A checkpoint with a scale for each 128 x 128 weights, and scales that differ enough to show a mix-up."""
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            blocks = tensors[name].float().unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+            scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+            scales *= 1 + 3 * torch.rand_like(scales)
+            tensors[name] = E4M3FN.round(blocks / scales).view(tensors[name].shape)
+            tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
+
+    path = Path(tiny.edit_weights(tiny.write_model(folder, **sizes), quantize)) / "config.json"
+    scheme = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
+    path.write_text(json.dumps(json.loads(path.read_text()) | dict(quantization_config=scheme)))
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "sizes"),
+    [
+        (2, dict(tie_word_embeddings=True, attention_bias=True, mlp_bias=True)),
+        (3, dict(hidden_size=96, num_attention_heads=6, num_key_value_heads=3, model_type="qwen2")),  # 268 tokens
+        (4, dict(attention_bias=True, **WIDE)),  # two ranks for each KV head
+        (4, dict(mlp_only_layers=[0], **MIXTURE)),
+    ],
+)
+def test_in_float32_the_logits_are_those_of_one_rank(threads, tmp_path, ranks, sizes):
+    model = tiny.write_model(tmp_path, **sizes)
+    one, many = (prompt_logits(LLM(model, dtype="float32", tensor_parallel_size=n), IDS) for n in (1, ranks))
+    torch.testing.assert_close(many, one, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("write", "sizes", "options"),
+    [
+        (tiny.write_model, {}, dict(fp8_head=True, **workloads.FP8)),
+        (tiny.write_model, MIXTURE, workloads.FP8),
+        (write_blocked, WIDE, {}),
+        (write_blocked, MIXTURE | dict(moe_intermediate_size=256), {}),
+    ],
+    ids=["dense", "mixture", "block scales", "mixture with block scales"],
+)
+def test_two_ranks_score_as_one_within_fp8_noise(threads, tmp_path, write, sizes, options):
+    exact = prompt_logits(LLM(tiny.write_model(tmp_path / "exact", **sizes), dtype="float32"), IDS)
+    model = write(tmp_path / "model", **sizes)
+    one, two = (prompt_logits(LLM(model, tensor_parallel_size=n, **options), IDS) for n in (1, 2))
+    noise = statistics.median(map(kl, exact, one))  # a median, since a near tie may go to another expert
+    assert 0 < statistics.median(map(kl, one, two)) < 1.5 * noise < 0.2
+    assert statistics.median(map(kl, exact, two)) < 1.5 * noise
+
+
+@pytest.mark.parametrize(
+    ("ranks", "backend", "sizes", "seeds"),
+    [(2, "cpu", {}, range(4)), (4, "cpu", MIXTURE, [4]), (2, "reference", {}, [101])],
+    ids=["dense", "mixture", "reference"],
+)
+def test_any_mix_equals_each_request_alone(threads, tmp_path, monkeypatch, ranks, backend, sizes, seeds):
+    monkeypatch.setattr(group, "SMALL", 6 * 128)  # so that a token meets both ways of summing
+    target, draft = tiny.write_model(tmp_path / "target", **sizes), tiny.write_draft(tmp_path / "draft", **sizes)
+    precision = workloads.FP8 | dict(tensor_parallel_size=ranks)
+    events = workloads.check_one_answer(target, draft, backend, seeds, 6, longest_output=20, precision=precision)
+    assert events["accepted"] and events["rejected"]
+
+
+def test_the_winners_of_the_parts_are_the_pick_of_the_whole(threads, target):
+    """A bias of zero makes a row store its logits, which are then exchanged whole."""
+    llm = LLM(target, tensor_parallel_size=2)
+    for params in (dict(temperature=0), dict(temperature=1.0, seed=3)):
+        plain, stored = (generate(llm, IDS, max_tokens=40, logit_bias=b, **params)[0].token_ids for b in (None, {5: 0}))
+        assert plain == stored and min(plain) < tiny.VOCAB // 2 < max(plain)
+
+
+@pytest.mark.parametrize("small", [0, group.SMALL])
+def test_sums_are_in_rank_order_on_every_rank(tmp_path, monkeypatch, small):
+    monkeypatch.setattr(group, "SMALL", small)
+    config = EngineConfig("llama-3.2-1b", tensor_parallel_size=4)
+    source = resolve(config, Device.named("mi300x"), weights=False).target
+    products = torch.randn(4, 3, 5, 64, generator=torch.manual_seed(0))
+
+    def run(rank):
+        ranks = Group(ReferenceKernels(), source, rank)
+        ranks.connect(tmp_path)
+        return ranks, ranks.sum(products[rank])
+
+    for _, parts in list(ThreadPoolExecutor(4).map(run, range(4))):
+        assert len(parts) == (4 if small else 1) and sum(parts).equal(sum(map(sum, products)))
+    assert not sum(map(sum, products)).equal(sum(map(sum, products.flip(0))))
+
+
+def test_no_exchange_returns_a_value_to_the_host():
+    """Or a GPU could not capture it. Tensors on `meta` have no values to return."""
+    config = EngineConfig("llama-3.1-70b", tensor_parallel_size=8)
+    setup, meta, sent = resolve(config, Device.named("mi300x"), weights=False), torch.device("meta"), []
+
+    def collective(received, own, *splits):
+        sent.append(own.numel())
+        return SimpleNamespace(wait=lambda: None)
+
+    ranks = Group(SimpleNamespace(device=meta, enqueue=lambda work: work()), setup.target, 3)
+    ranks._backend = SimpleNamespace(_allgather_base=collective, alltoall_base=collective)
+    state, tiles = setup.allocate_state(meta), torch.empty(40, 126, device=meta)
+    assert ranks.sum(torch.empty(2, 4, 8192, device=meta)).shape == (8, 4, 8192)
+    assert ranks.sum(torch.empty(1, 4096, 8192, device=meta)).shape == (1, 4096, 8192)
+    assert [part.shape for part in ranks.winners(tiles, tiles.int())] == [(40, 8)] * 2
+    ranks.complete(state.logits[:40])
+    ranks.agree(state, None)
+    assert sent == [4 * 8192, 4096 * 8192, 4096 * 1024, 40 * 2, 40 * 128256 // 8, 2 * setup.limits.sequences]
+
+
+def test_infinity_in_the_last_rank_s_cache_fails_one_request_on_all(threads, tmp_path):
+    """The FP8 cache clamps it, so no other rank would ever see it."""
+
+    def poison(tensors):
+        tensors["model.embed_tokens.weight"][:, 0] = 0
+        tensors["model.embed_tokens.weight"][200, 0] = 9
+        tensors["model.layers.0.self_attn.v_proj.weight"][-1, 0] = 3e38
+
+    model = tiny.edit_weights(tiny.write_model(tmp_path), poison)
+    llm, safe = LLM(model, tensor_parallel_size=2, kv_cache_dtype="fp8"), dict(logit_bias={200: -100})
+    failed, spared = generate(llm, [[5, 200, 6], [7, 8]], **safe)
+    assert failed.finish_reason == "error" and "NaN" in failed.stop_reason
+    assert [spared] == generate(llm, [[7, 8]], **safe) and spared.finish_reason == "length"
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_clipped_values_are_counted_once(threads, tmp_path, ranks):
+    def inflate(tensors):
+        tensors["model.layers.0.self_attn.v_proj.weight"] *= 1024
+
+    model, counts = tiny.edit_weights(tiny.write_model(tmp_path, **WIDE), inflate), set()
+    for size in (1, ranks):
+        llm = LLM(model, kv_cache_dtype="fp8", tensor_parallel_size=size, max_num_batched_tokens=16)
+        prompt_logits(llm, IDS)
+        counts.add(llm.engine.stats.clipped_values)
+    assert len(counts) == 1 and counts.pop() > 100
+
+
+def test_each_rank_allocates_the_plan(threads, tmp_path):
+    model = tiny.write_model(tmp_path, tie_word_embeddings=True, **WIDE)
+    plan = LLM(model, tensor_parallel_size=4, quantization="fp8", backend="reference").engine.memory
+    assert len(threads) == 4
+    for target in (runner.step.target for runner in threads):
+        assert sum(layer.attention.cache.nbytes for layer in target.layers) == plan.parts["target KV pool"]
+        weights = [getattr(layer, name) for layer in target.layers for name in ("qkv", "out", "gate_up", "down")]
+        held = sum(w.values.untyped_storage().nbytes() + w.scales.nbytes for w in weights)
+        held += target.embedding.values.nbytes + target.head.values.nbytes + target.layers[0].attention.rotary.nbytes
+        assert held == pytest.approx(plan.parts["target weights"], rel=0.02)
+
+
+def test_the_plan_for_llama_70b_on_eight_gpus():
+    config = EngineConfig("llama-3.1-70b", tensor_parallel_size=8, speculative=SpeculativeConfig(model="llama-3.2-1b"))
+    plan = resolve(config, Device.named("mi300x"), weights=False).memory
+    assert plan.parts["target weights"] == pytest.approx((68.45e9 + 2.1e9) / 8 + 2.1e9, rel=0.01)
+    assert plan.parts["target KV pool"] == plan.tokens * 80 * 2 * 128
+    assert plan.parts["draft KV pool"] == plan.tokens * 16 * 2 * 8 * 64
+    assert "each of 8 ranks on MI300X" in dry_run(config, "mi300x")
+    plan.check_fits(plan.device)
+    with pytest.raises(Fp8SpecError, match=r"has 100\.00 GiB free, but each rank needs 176\."):
+        plan.check_fits(Device("MI300X", True, 192 * GIB, 100 * GIB))
+    with pytest.raises(Fp8SpecError, match="same kind"):
+        plan.check_fits(Device.named("mi325x"))
+
+
+@pytest.mark.parametrize(
+    ("write", "sizes", "ranks", "message"),
+    [
+        (tiny.write_model, WIDE, 3, "4 attention heads; sizes that work: 1, 2, 4$"),
+        (tiny.write_model, dict(hidden_size=96, num_attention_heads=6), 3, "2 KV heads.*: 1, 2, 6$"),
+        (tiny.write_model, {}, 4, "192 inputs of model.layers.0.mlp.down_proj into multiples of 32.*: 1, 2$"),
+        (write_blocked, MIXTURE, 2, r"128 inputs of \S+experts.0.down_proj .* block scales need.*: 1$"),
+        (tiny.write_model, {}, 0, "at least 1"),
+    ],
+)
+def test_what_does_not_divide_is_refused_before_any_rank_starts(tmp_path, monkeypatch, write, sizes, ranks, message):
+    monkeypatch.setattr(leader, "Followers", None)
+    with pytest.raises(Fp8SpecError, match=message):
+        LLM(write(tmp_path, **sizes), tensor_parallel_size=ranks)
