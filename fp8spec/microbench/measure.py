@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
+import torch
+
 from fp8spec.errors import Fp8SpecError
 from fp8spec.kernels.tensors import Weight
 from fp8spec.microbench import baselines
@@ -36,7 +38,8 @@ class StepTime:
 def time_kernels(rig: Rig, shape: Shape) -> Iterator[KernelTime]:
     """Every kernel of one pass over the posed rows. Each is timed before a later call can overwrite its inputs."""
     k, model, state = rig.kernels, rig.step.target, rig.step.state
-    layers, first = model.layers[:_LAYERS], model.layers[0]
+    layers = ([layer for layer in model.layers if layer.router] or model.layers)[:_LAYERS]
+    first = layers[0]
     batch = k.arrange(state, shape)
     tokens = batch.tokens
 
@@ -69,12 +72,25 @@ def time_kernels(rig: Rig, shape: Shape) -> Iterator[KernelTime]:
     yield timed(
         "norm", lambda layer: k.norm(residual, product, layer.mlp_gain, model.eps, layer.gate_up, tokens, False)
     )
-    x = k.norm(residual, product, first.mlp_gain, model.eps, first.gate_up, tokens, False)
-    yield linear("gate_up")
-    product = k.linear(x, first.gate_up, tokens)
-    yield timed("gate", lambda layer: k.gate(product, layer.down, tokens))
-    x = k.gate(product, first.down, tokens)
-    yield linear("down")
+    if router := first.router:
+        x = k.norm(residual, product, first.mlp_gain, model.eps, router.weight, tokens, False)
+        yield timed("route", lambda _: k.route(k.linear(x, router.weight, tokens), router, tokens))
+        logits = torch.randn(1, shape.tokens, router.weight.outputs, device=k.device)  # tokens spread evenly
+        routes = k.route(logits, router, tokens)
+        used = int(routes.starts.diff().count_nonzero())
+        x = k.norm(residual, None, first.mlp_gain, model.eps, first.gate_up, tokens, False)
+        yield timed("expand", lambda layer: k.expand(x, layer.gate_up, routes), used * _bytes(first.gate_up))
+        product = k.expand(x, first.gate_up, routes)
+        yield timed("gate", lambda layer: k.gate(product, layer.down, routes.pairs))
+        x = k.gate(product, first.down, routes.pairs)
+        yield timed("contract", lambda layer: k.contract(x, layer.down, routes), used * _bytes(first.down))
+    else:
+        x = k.norm(residual, product, first.mlp_gain, model.eps, first.gate_up, tokens, False)
+        yield linear("gate_up")
+        product = k.linear(x, first.gate_up, tokens)
+        yield timed("gate", lambda layer: k.gate(product, layer.down, tokens))
+        x = k.gate(product, first.down, tokens)
+        yield linear("down")
     x = k.norm(residual, None, model.final_gain, model.eps, model.head, batch.samples, True)
     seconds = rig.time(lambda: k.sample(x, model.head, state, batch))
     beside = _matmul_baselines(rig, model.head, shape.samples, 1)

@@ -3,11 +3,13 @@
 import json
 
 import pytest
+import tiny
 import torch
 from typer.testing import CliRunner
 
 from fp8spec.cli.main import app
 from fp8spec.errors import Fp8SpecError
+from fp8spec.kernels.cpu import CpuKernels
 from fp8spec.kernels.reference import ReferenceKernels
 from fp8spec.microbench import bandwidth, measure
 from fp8spec.microbench.rig import Rig
@@ -38,6 +40,14 @@ def test_the_file_has_every_kernel_and_step(target, draft, tmp_path):
     assert records["attend", 20]["baselines"]["bf16_sdpa"] > 0
     steps = [(step["rows"], step["drafts"], step["draft_seconds"] is not None) for step in figures["steps"]]
     assert steps == [(1, 0, False), (1, 2, True), (3, 0, False), (3, 2, True)]
+
+
+def test_a_mixture_is_timed_by_the_experts_that_it_reads(tmp_path):
+    sizes = dict(num_experts=12, num_experts_per_tok=3, moe_intermediate_size=96, mlp_only_layers=[0])
+    rig = Rig(CpuKernels(), tiny.write_model(tmp_path, model_type="qwen3_moe", **sizes), None, rows=1, context=4)
+    read = {record.kernel: record.bytes for record in measure.time_kernels(rig, rig.decode(1))}
+    assert (read["expand"], read["contract"]) == (3 * 2 * 96 * 128, 3 * 128 * 96)
+    assert "route" in read and "linear down" not in read
 
 
 def test_every_repeat_of_a_step_does_the_same_work(target):

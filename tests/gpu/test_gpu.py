@@ -10,7 +10,7 @@ from workloads import FP8, check_one_answer
 
 from fp8spec import LLM
 from fp8spec.cli.main import app
-from fp8spec.doctor.invariance import check_far_pages
+from fp8spec.doctor.invariance import check_far_experts, check_far_pages
 from fp8spec.doctor.parity import CASES
 from fp8spec.kernels.select import select_kernels
 
@@ -23,8 +23,9 @@ def test_kernels_match_their_twins(case):
     CASES[case](select_kernels("triton"))
 
 
-def test_offsets_into_the_pool_have_64_bits():
-    check_far_pages(select_kernels("triton"))
+@pytest.mark.parametrize("check", [check_far_pages, check_far_experts])
+def test_offsets_have_64_bits(check):
+    check(select_kernels("triton"))
 
 
 def test_a_whole_model_agrees_with_the_reference(target):

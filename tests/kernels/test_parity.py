@@ -1,6 +1,6 @@
 import pytest
 
-from fp8spec.doctor.invariance import check_far_pages
+from fp8spec.doctor.invariance import check_far_experts, check_far_pages
 from fp8spec.doctor.parity import CASES
 from fp8spec.fp8 import E4M3FN, E4M3FNUZ
 from fp8spec.kernels.cpu import CpuKernels, available_isas
@@ -14,8 +14,9 @@ def test_cpu_kernels_match_their_twins(isa, case):
 
 
 @pytest.mark.parametrize("isa", available_isas())
-def test_cpu_kernels_reach_far_pages(isa):
-    check_far_pages(CpuKernels(isa))
+@pytest.mark.parametrize("check", [check_far_pages, check_far_experts])
+def test_cpu_kernels_have_64_bit_offsets(isa, check):
+    check(CpuKernels(isa))
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -18,7 +18,7 @@ LAYER_FAULTS = {
     "last norm writes back": ("layer: ragged batch", "if not last:", "if True:"),
     "static scale ignored": ("layer: static scales, bias, QK norm", "(x, into.input_scale)", "(x)"),
     "bias dropped": ("layer: long sums", "out + weight.bias", "out"),
-    "end of a sum dropped": ("layer: odd sizes", "lines @ block.double().T", "lines[:, :512] @ block.double().T[:512]"),
+    "end of a sum dropped": ("layer: odd sizes", "inputs @ values.T", "inputs[:, :512] @ values.T[:512]"),
     "K gain used for Q": ("layer: head size 128", "(q, layer.q_gain", "(q, layer.k_gain"),
     "K scale used for V": ("layer: ragged batch", "v / layer.v_scale", "v / layer.k_scale"),
     "no clamp": ("layer: clipping", "self.fp8.round(values) if", "values.to(self.fp8.dtype) if"),
@@ -33,14 +33,48 @@ LAYER_FAULTS = {
     "probabilities not scaled up": ("layer: FP8 products", "PROBABILITY_SCALE = 128.0", "PROBABILITY_SCALE = 1.0"),
     "order of a sum follows the batch": (
         "invariance: FP8",
-        "(lines @ block.double().T).float()",
-        "sum((a @ b.double().T).float() for a, b in zip(*(t.chunk(1 + count // 16, 1) for t in (lines, block))))",
+        "(inputs @ values.T).float()",
+        "sum((a @ b.T).float() for a, b in zip(*(t.chunk(1 + len(inputs) // 16, 1) for t in (inputs, values))))",
     ),
     "capture runs its work": (
         "replay: a recorded step follows the tables",
         "        return work",
         "        return work() or work",
     ),
+}
+ODD, TIES = "experts: odd sizes, some unused", "experts: static scales, ties"
+LAYER_FAULTS |= {
+    "blocks of 127": ("blocks: odd sizes", "repeat_interleave(BLOCK, 1)", "repeat_interleave(BLOCK - 1, 1)"),
+    "first expert's block scales": ("blocks: experts", "scales[..., own]", "scales[..., : weight.outputs]"),
+    "ties go to the higher expert": (
+        TIES,
+        "scores.argsort(dim=1, descending=True, stable=True)",
+        "scores.argsort(dim=1, stable=True).flip(1)",
+    ),
+    "router's logits left unrounded": (ODD, "self._total(logits[:, : len(live)])", "logits[0, : len(live)]"),
+    "always renormalized": (ODD, "if router.renormalize:", "if True:"),
+    "never renormalized": (TIES, "if router.renormalize:", "if False:"),
+    "NaN shares hidden": ("experts: faults", "_padded(shares.float(),", "_padded(shares.float().nan_to_num(),"),
+    "NaN takes one expert twice": (
+        "experts: faults",
+        "        shares = scores.double()",
+        "        chosen[scores.isnan().any(1)] = 0; shares = scores.double()",
+    ),
+    "choices noted by position": (ODD, "recent[live[:, Item.SOURCE]]", "recent[live[:, Item.POSITION]]"),
+    "other notes wiped": (ODD, "router.recent[live", "router.recent.zero_()[live"),
+    "pairs left unsorted": ("experts: ragged batch", "0] = order", "0] = order.sort().values"),
+    "pairs counted by the bound": ("experts: ragged batch", "tokens.count * top_k", "tokens.count * 0 + len(table)"),
+    "pairs past 4096 lost": ("experts: many pairs", "0] = order", "0] = order.clamp(max=4095)"),
+    "one tile for each expert": ("experts: all tokens on one", "table[start:end, 0]", "table[start:end, 0][:64]"),
+    "shares dropped": ("experts: ragged batch", "lines * routes.shares[..., None]", "lines"),
+    "parts in reverse": (TIES, ".transpose(0, 1).contiguous()", ".transpose(0, 1).flip(0)"),
+    "an expert's sum follows its load": (
+        "invariance: experts with block scales",
+        "pairs // pairs_per_line)",
+        "pairs // pairs_per_line) * (1 + 2**-23 * (end - start > 8))",
+    ),
+    "every rank starts at token 0": ("split head: ties across ranks", "split.first : split.first +", ":"),
+    "logits not exchanged": ("split head: stored rows and faults", "split.complete(whole)", "pass"),
 }
 SAMPLING_FAULTS = {
     "temperature ignored": ("head: greedy and temperature", "scores.double() / temperature", "scores.double()"),

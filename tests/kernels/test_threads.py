@@ -9,7 +9,7 @@ torch.set_num_threads(3)
 from fp8spec.doctor.parity import CASES
 from fp8spec.kernels.cpu import CpuKernels
 for name, case in CASES.items():
-    if name.startswith(("invariance", "layer: a large", "layer: long", "head: large")):
+    if name.startswith(("invariance", "layer: a large", "layer: long", "head: large", "experts: many", "blocks")):
         case(CpuKernels())
         print(name)
 """
