@@ -16,6 +16,11 @@ def serve(context: typer.Context) -> None:
 
         print(dry_run(command.engine, command.gpu))
         return
+    if command.server.data_parallel_size > 1 or command.server.data_parallel_backend:
+        from fp8spec.server import replicas
+
+        replicas.serve(command.engine, command.server)
+        return
     from fp8spec.server import run
 
     run.serve(command.engine, command.server)

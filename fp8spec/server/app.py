@@ -9,7 +9,6 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
@@ -20,7 +19,7 @@ from fp8spec.server import schema
 from fp8spec.server.errors import ApiError
 from fp8spec.server.prepare import Prepared, Preparer
 from fp8spec.server.replies import ChatReply, CompletionReply, Reply
-from fp8spec.server.transport import BoundedRoute, Generating, RequireKey
+from fp8spec.server.transport import BoundedRoute, Generating
 from fp8spec.server.worker import Job, Worker
 
 log = logging.getLogger("fp8spec")
@@ -30,7 +29,6 @@ Json = dict[str, Any]
 
 def build_app(worker: Worker, preparer: Preparer, root: str) -> FastAPI:
     """`root` is the model as the command line named it."""
-    options = worker.options
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -43,18 +41,13 @@ def build_app(worker: Worker, preparer: Preparer, root: str) -> FastAPI:
     _add_generation(app.router, worker, preparer)
     _add_tokenizer(app.router, worker, preparer)
     _add_status(app.router, worker, root)
+    answer_errors(app)
+    return app
+
+
+def answer_errors(app: FastAPI) -> None:
     for kind in (ApiError, RequestError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
-    if options.api_key:
-        app.add_middleware(RequireKey, keys=options.api_key)
-    app.add_middleware(  # outermost, since a browser's preflight carries no key
-        CORSMiddleware,
-        allow_origins=options.allowed_origins,
-        allow_methods=options.allowed_methods,
-        allow_headers=options.allowed_headers,
-        allow_credentials=options.allow_credentials,
-    )
-    return app
 
 
 def _check_model(worker: Worker, body: schema.Body) -> None:
@@ -126,7 +119,7 @@ def _add_status(router: APIRouter, worker: Worker, root: str) -> None:
 
     @router.get("/load")
     async def load() -> Json:
-        return {"server_load": len({sequence.job for sequence in worker.open.values()})}
+        return {"server_load": len(worker.jobs)}
 
     @router.get("/metrics")
     async def metrics() -> Response:

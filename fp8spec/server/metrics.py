@@ -76,9 +76,9 @@ class Metrics:
             "request_params_n": Histogram("The n option", (1, 2, 5, 10, 20)),
             "iteration_tokens_total": Histogram("Prompt and output tokens in a step", STEP_TOKENS),
         }
-        self._registry = CollectorRegistry()
-        self._registry.register(self)  # type: ignore[arg-type]
-        ProcessCollector(registry=self._registry)
+        self.registry = CollectorRegistry()
+        self.registry.register(self)  # type: ignore[arg-type]
+        ProcessCollector(registry=self.registry)
 
     def on_step(self, stats: Stats, now: float, previous_tokens: list[float]) -> None:
         for then, times in Counter(previous_tokens).items():
@@ -116,7 +116,7 @@ class Metrics:
             self._histograms[name].observe(value)
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
         s, names, values = self.stats, list(self._labels), list(self._labels.values())

@@ -26,6 +26,8 @@ class ServerOptions:
     served_model_name: list[str] = field(default_factory=list)
     api_key: list[str] = field(default_factory=list)
     root_path: str = ""
+    data_parallel_size: int = 1
+    data_parallel_backend: Literal["ray"] | None = None
     allowed_origins: list[str] = field(default_factory=lambda: ["*"])
     allowed_methods: list[str] = field(default_factory=lambda: ["*"])
     allowed_headers: list[str] = field(default_factory=lambda: ["*"])
@@ -60,6 +62,7 @@ class ServerOptions:
     def __post_init__(self) -> None:
         for name, low, high in (
             ("port", 0, 65535),
+            ("data_parallel_size", 1, 4096),
             ("ssl_cert_reqs", 0, 2),
             ("stream_interval", 1, 2**31),
             ("max_num_queued_reqs", 1, 2**31),

@@ -10,12 +10,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import uvicorn
+from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 
 from fp8spec.config import EngineConfig
 from fp8spec.errors import Fp8SpecError
 from fp8spec.server.app import build_app
 from fp8spec.server.options import ServerOptions
 from fp8spec.server.prepare import Preparer, Presets
+from fp8spec.server.transport import RequireKey
 from fp8spec.server.worker import Worker
 
 if TYPE_CHECKING:
@@ -24,16 +27,25 @@ if TYPE_CHECKING:
 log = logging.getLogger("fp8spec")
 
 
-class Server(uvicorn.Server):
-    def __init__(self, load: Callable[[], "Engine"], options: ServerOptions, root: str) -> None:
-        """Whatever can fail quickly comes before the load."""
-        presets = Presets.read(options)
-        _check_tls(options)
-        self.socket = _bind(options)
-        self.port: int = self.socket.getsockname()[1]
-        self.worker = Worker(load, options)
+class Listener(uvicorn.Server):
+    """Serves an app on a reserved port, behind the API key and CORS. `fail_all` ends the app's open requests."""
+
+    def __init__(
+        self, app: FastAPI, reserved: socket.socket, options: ServerOptions, fail_all: Callable[[str], None]
+    ) -> None:
+        self.socket, self.options, self._fail_all = reserved, options, fail_all
+        self.port: int = reserved.getsockname()[1]
+        if options.api_key:
+            app.add_middleware(RequireKey, keys=options.api_key)
+        app.add_middleware(  # outermost, since a browser's preflight carries no key
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=options.allowed_methods,
+            allow_headers=options.allowed_headers,
+            allow_credentials=options.allow_credentials,
+        )
         config = uvicorn.Config(
-            build_app(self.worker, Preparer(self.worker.engine, options, presets), root),
+            app,
             root_path=options.root_path,
             log_level=options.uvicorn_log_level,
             access_log=not options.disable_uvicorn_access_log,
@@ -49,40 +61,60 @@ class Server(uvicorn.Server):
     def serve_until_stopped(self) -> None:
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for the next run's sake
         self.run([self.socket])
-        self.worker.stop()
+
+    def serve_until_signal(self) -> None:
+        calm_collector()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self.handle_exit)  # uvicorn raises the signal again once it has drained
+        self.serve_until_stopped()
+        gc.unfreeze()  # or Triton's bindings report leaks at exit
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        options = self.worker.options
+        options = self.options
         host = f"[{options.host}]" if ":" in options.host else options.host
         scheme = "https" if options.ssl_certfile else "http"
         log.info("serving %s at %s://%s:%d", options.served_model_name[0], scheme, host, self.port)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn stops listening and waits for open requests. Those that outlast the time limit get an error."""
-        timeout = self.worker.options.shutdown_timeout
-        asyncio.get_running_loop().call_later(timeout, self.worker.fail_all, "the server is shutting down")
+        timeout = self.options.shutdown_timeout
+        asyncio.get_running_loop().call_later(timeout, self._fail_all, "the server is shutting down")
         await super().shutdown(sockets)
 
 
+class Server(Listener):
+    def __init__(self, load: Callable[[], "Engine"], options: ServerOptions, root: str) -> None:
+        """Whatever can fail quickly comes before the load."""
+        presets, reserved = Presets.read(options), reserve(options)
+        self.worker = Worker(load, options)
+        app = build_app(self.worker, Preparer(self.worker.engine, options, presets), root)
+        super().__init__(app, reserved, options, self.worker.fail_all)
+
+    def serve_until_stopped(self) -> None:
+        super().serve_until_stopped()
+        self.worker.stop()
+
+
 def serve(config: EngineConfig, options: ServerOptions) -> None:
-    def load() -> "Engine":
-        from fp8spec.engine import Engine  # importing torch takes seconds, so it too waits for the port
-
-        return Engine(config)
-
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the loading thread cannot be interrupted
-    server = Server(load, options, config.model)
+    Server(lambda: load_engine(config), options, config.model).serve_until_signal()
+
+
+def load_engine(config: EngineConfig) -> "Engine":
+    from fp8spec.engine import Engine  # importing torch takes seconds, so it too waits for the port
+
+    return Engine(config)
+
+
+def calm_collector() -> None:
     gc.freeze()  # a full collection would walk all that torch and transformers imported, and pause every stream
     gc.set_threshold(50_000)  # updates wait a few steps for their chunk; frequent collections would only walk them
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, server.handle_exit)  # uvicorn raises the signal again once it has drained
-    server.serve_until_stopped()
-    gc.unfreeze()  # or Triton's bindings report leaks at exit
 
 
-def _bind(options: ServerOptions) -> socket.socket:
+def reserve(options: ServerOptions) -> socket.socket:
     """Reserve the port without listening, so that connections are refused until the model is ready."""
+    _check_tls(options)
     try:
         family, _, _, _, address = socket.getaddrinfo(options.host or "0.0.0.0", options.port, type=socket.SOCK_STREAM)[
             0

@@ -1,0 +1,199 @@
+"""Replicas on a private Ray cluster. One server is started, because that is most of the cost."""
+
+import asyncio
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
+
+import httpx
+import openai
+import psutil
+import pytest
+import tiny
+from serving import Client, ScriptedEngine
+
+from fp8spec.config import EngineConfig
+from fp8spec.errors import Fp8SpecError
+from fp8spec.server import replicas
+from fp8spec.server.flags import parse
+from fp8spec.server.options import ServerOptions
+from fp8spec.server.prepare import Presets
+
+CONTEXT = 32768
+ENDLESS = {"model": "tiny", "prompt": "a", "max_tokens": CONTEXT - 1, "extra_body": {"ignore_eos": True}}
+
+
+def eventually(condition):
+    for _ in range(1200):
+        if result := condition():
+            return result
+        time.sleep(0.2)
+    raise AssertionError("the condition never held")
+
+
+def family(process):
+    """The live ones among all descendants seen so far, so that orphans count."""
+    found = set(psutil.Process(process.pid).children(recursive=True)) if process.poll() is None else set()
+    process.seen |= found
+    return {child for child in process.seen if child.is_running() and child.status() != psutil.STATUS_ZOMBIE}
+
+
+@contextmanager
+def started(log, model, *flags):
+    command = [sys.executable, "-m", "fp8spec", "serve", model.name, "--port", "0", *flags]
+    with tempfile.TemporaryDirectory() as short, log.open("w") as out:  # Ray's socket paths must be short
+        env = os.environ | {"RAY_TMPDIR": short, "RAY_ADDRESS": ""}
+        process = subprocess.Popen(command, stdout=out, stderr=out, env=env, cwd=model.parent)
+        process.seen = set()
+        try:
+            yield process
+        finally:
+            print(log.read_text())
+            for left in [*family(process), process]:
+                with suppress(psutil.NoSuchProcess):
+                    left.kill()
+            process.wait()
+
+
+def running(client):
+    found = re.findall(r'^vllm:num_requests_running{engine="(\d+)".*} (\d+)', client.get("/metrics").text, re.M)
+    return {engine: int(count) for engine, count in found}
+
+
+class Stream:
+    """An endless request, read by the openai client on a thread."""
+
+    def __init__(self, api, pool):
+        self.chunks, self.leave = 0, threading.Event()
+        self.outcome = pool.submit(self._read, api)
+
+    def _read(self, api):
+        with api.completions.create(stream=True, **ENDLESS) as chunks:
+            for _ in chunks:
+                self.chunks += 1
+                if self.leave.is_set():
+                    return "left"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_killed_replica_loses_only_its_own_requests(tmp_path):
+    tiny.write_model(model := tmp_path / "model", max_position_embeddings=CONTEXT)
+    flags = "-dp 2 --api-key k --served-model-name tiny --kv-cache-memory-bytes 256M --shutdown-timeout 5"
+    with ThreadPoolExecutor(16) as pool, started(log := tmp_path / "log", model, *flags.split()) as process:
+        url = eventually(lambda: process.poll() is not None or re.search(r"at (http://\S+)\n", log.read_text()))[1]
+        client = Client(base_url=url, timeout=240, trust_env=False)
+        assert client.get("/health").status_code == 200 and client.get("/v1/models").status_code == 401
+        client.headers["authorization"] = "Bearer k"
+        assert client.refusal("/v1/completions", prompt="a", top_p=7)["param"] == "top_p"
+        answer = client.complete(ignore_eos=True)["choices"][0]["text"]
+        links = [link for child in family(process) for link in child.net_connections("inet")]
+        addresses = {end.ip.removeprefix("::ffff:") for link in links for end in (link.laddr, link.raddr) if end}
+        assert addresses == {"127.0.0.1"}
+        assert not any("dashboard.py" in " ".join(child.cmdline()) for child in family(process))
+
+        http = httpx.Client(trust_env=False, timeout=240)
+        api = openai.OpenAI(base_url=f"{url}/v1", api_key="k", max_retries=0, http_client=http)
+        streams = []
+        while len(streams) < 12:  # more than two replicas take by Ray's default
+            streams.append(Stream(api, pool))
+            eventually(lambda: streams[-1].chunks)
+        before = running(client)
+        assert before.keys() == {"0", "1"} and all(before.values())
+        assert sum(before.values()) == client.get("/load").json()["server_load"] == 12
+
+        victim, _ = (child for child in family(process) if "ServeReplica" in child.cmdline()[0])
+        victim.kill()
+        kept = eventually(lambda: len(now := running(client)) == 1 and now)
+        assert kept.items() < before.items()
+        eventually(lambda: sum(not stream.outcome.done() for stream in streams) == sum(kept.values()))
+        for stream in (stream for stream in streams if stream.outcome.done()):
+            with pytest.raises(openai.APIError, match="replica was lost"):
+                stream.outcome.result()
+        assert client.get("/health").status_code == 200
+        assert all(client.complete(ignore_eos=True)["choices"][0]["text"] == answer for _ in range(6))
+        for stream in (survivors := [stream for stream in streams if not stream.outcome.done()]):
+            stream.leave.set()
+        assert [stream.outcome.result(240) for stream in survivors] == ["left"] * sum(kept.values())
+        eventually(lambda: running(client) == {"0": 0, "1": 0})  # they were aborted, and Ray replaced the replica
+
+        with pytest.raises(httpx.TimeoutException):
+            client.post("/v1/completions", json={"prompt": "a", "min_tokens": 30000, "max_tokens": 30000}, timeout=1)
+        eventually(lambda: client.get("/load").json()["server_load"] == 0)
+
+        last = Stream(api, pool)
+        eventually(lambda: last.chunks)
+        family(process)
+        process.send_signal(signal.SIGTERM)
+        seen = last.chunks
+        with pytest.raises(openai.APIError, match="shutting down"):
+            last.outcome.result(240)
+        assert last.chunks > seen and process.wait(240) == 0
+        eventually(lambda: not family(process))
+        assert "Traceback" not in log.read_text()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_dead_engine_fails_the_health_check(tokenizer, monkeypatch):
+    from fp8spec.server import replica  # here, or every test process would import Ray
+
+    engine = ScriptedEngine(tokenizer)
+    engine.before_step = lambda: 1 / 0
+    monkeypatch.setattr(replica.serve, "get_replica_context", lambda: SimpleNamespace(rank=SimpleNamespace(rank=0)))
+    monkeypatch.setattr(replica.ray.util, "get_node_ip_address", lambda: "node")
+    monkeypatch.setattr(replica, "load_engine", lambda config: engine)
+    monkeypatch.setattr(replica, "calm_collector", lambda: None)
+    monkeypatch.setattr(replica, "log", replica.log.getChild("test"))
+    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
+    scope["headers"] = [(b"content-type", b"application/json")]
+
+    async def scenario():
+        one = object.__new__(replica.Replica)
+        await one.__init__(EngineConfig("m"), ServerOptions(served_model_name=["m"]), Presets(None, {}), "m")
+        await one.check_health()
+        batches = [batch async for batch in one.answer(scope, b'{"prompt": "a"}')]
+        assert batches[0][0]["status"] == 503
+        with pytest.raises(Fp8SpecError, match="the engine died"):
+            await one.check_health()
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("nodes", "flags", "expected"),
+    [
+        ([{"CPU": 16}], "-dp 3", {"num_cpus": 5}),
+        ([{"CPU": 2}], "-dp 3", {"num_cpus": 0.666}),
+        ([{}, {"CPU": 8}, {"CPU": 12}], "-dp 3", {"num_cpus": 4}),
+        ([{"CPU": 8, "GPU": 8}], "-dp 2 --backend cpu", {"num_cpus": 4}),
+        ([{"CPU": 8, "GPU": 8}], "-dp 8", {"num_gpus": 1, "num_cpus": 0}),
+        ([{"GPU": 8}, {"GPU": 8}], "-dp 4 -tp 4", {"num_gpus": 4, "num_cpus": 0}),
+    ],
+)
+def test_what_a_replica_reserves(nodes, flags, expected):
+    command = parse(["m", *flags.split()])
+    assert replicas.share(nodes, command.engine, command.server.data_parallel_size) == expected
+
+
+def test_replicas_that_cannot_fit_are_refused():
+    with pytest.raises(Fp8SpecError, match="6 GPUs that Ray has hold 2 replicas of 2"):
+        replicas.share([{"GPU": 3}, {"GPU": 3}], EngineConfig("m", tensor_parallel_size=2), 3)
+
+
+@pytest.mark.parametrize("flag", ["--data-parallel-backend=mp", "--data-parallel-size=0", "--data-parallel-rank=1"])
+def test_flags_of_other_layouts_are_refused_by_name(flag):
+    with pytest.raises(Fp8SpecError, match=flag.partition("=")[0]):
+        parse(["m", flag])
+
+
+def test_without_ray_the_message_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(Fp8SpecError, match=r"pip install 'fp8spec\[ray\]'"):
+        replicas.serve(EngineConfig("m"), ServerOptions(data_parallel_size=2))
