@@ -118,9 +118,9 @@ class Reader:
         return form
 
     def _spellings(self, module: str) -> list[str]:
-        """The module's name in this checkpoint, then those that it may have had in its maker's memory."""
-        names = spellings(module)
-        return names[next((i for i, name in enumerate(names) if f"{name}.weight" in self.names), 0) :]
+        """The module's name in this checkpoint. If that is a new one, the config may also use its name in memory."""
+        old, *new = spellings(module)
+        return next(([name, new[-1]] for name in new if f"{name}.weight" in self.names), [old])
 
     def _scheme(self, module: str) -> Scheme | None:
         return self.quantization.scheme(*self._spellings(module))
