@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from support import prompt_logits
+from safetensors.torch import load_file, save_file
+from support import generate, prompt_logits
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import fp8spec.quantize.quark  # noqa: F401  (first, so that importing Quark compiles nothing)
@@ -30,13 +31,6 @@ DENSE = {
     "qwen2": dict(use_sliding_window=True, sliding_window=8, max_window_layers=1),
     "qwen3": {},
 }
-
-
-@pytest.fixture(autouse=True)
-def admit_mixtures(monkeypatch):
-    """`quantize` takes only what the engine serves, but can handle these as well."""
-    for model_type in MIXTURES.keys() - ARCHITECTURES.keys():
-        monkeypatch.setitem(ARCHITECTURES, model_type, {})
 
 
 def recipe(scheme="ptpc", **changes):
@@ -187,3 +181,32 @@ def test_unreached_and_empty_experts_get_safe_scales(tmp_path, caplog):
         assert out[f"{block}.experts.2.{role}.input_scale"] == out[f"{block}.experts.0.{role}.input_scale"] != 1
     assert torch.equal(out[f"{block}.gate.weight"], tensors(source)[f"{block}.gate.weight"])
     assert f"{block}.gate" in json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["exclude"]
+
+    def force(weights):  # now every token goes to one of the two
+        router = weights[f"{block}.gate.weight"]
+        router[2:], router[:2] = router[:2].clone(), 0
+
+    shard = tmp_path / "out" / "model-00002-of-00004.safetensors"
+    force(stored := {name: tensor.clone() for name, tensor in load_file(shard).items()})
+    save_file(stored, shard)
+    assert distance(served_logits(tmp_path / "out"), logits(float_model(tiny.edit_weights(source, force)))) < 0.3
+
+
+@pytest.mark.parametrize("scheme", ["ptpc", "static"])
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_every_architecture_speculates_once_quantized(tmp_path, model_type, scheme):
+    options = dict(model_type=model_type, **(DENSE | MIXTURES)[model_type])
+    source, draft = tiny.write_model(tmp_path / "source", **options), tiny.write_draft(tmp_path / "draft", **options)
+    quantize(source, out := tmp_path / "out", recipe(scheme), draft)
+
+    llm, plain = LLM(out, spec_tokens=3, max_model_len=64), LLM(out, spec_method="none", max_model_len=64)
+    for params in ({}, dict(temperature=0.8, seed=1)):
+        assert generate(llm, ["the", "a cat", "on"], **params) == generate(plain, ["the", "a cat", "on"], **params)
+    assert 0 < llm.engine.stats.accepted_tokens < llm.engine.stats.draft_tokens
+    assert distance(prompt_logits(plain, IDS), logits(float_model(source))) < 0.3
+
+    step = llm.engine.runner.step
+    for model in (step.target, step.drafter.model):
+        assert all(layer.down.scales is not None and layer.attention.cache.itemsize == 1 for layer in model.layers)
+        routers = [layer.router.weight for layer in model.layers if layer.router]
+        assert bool(routers) == (model_type in MIXTURES) and all(router.scales is None for router in routers)
