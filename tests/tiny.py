@@ -1,5 +1,7 @@
 """Tiny random checkpoints, with a byte-level tokenizer and a chat template."""
 
+from pathlib import Path
+
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -42,11 +44,11 @@ def write_model(folder, seed=0, model_type="llama", **overrides):
 
 
 def edit_weights(folder, edit):
-    """Call `edit` on the dict of a checkpoint's tensors, and save what it leaves."""
-    path = f"{folder}/model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    edit(tensors)
-    save_file(tensors, path, {"format": "pt"})
+    """Call `edit` on the dict of tensors in each of a checkpoint's files, and save what it leaves."""
+    for path in sorted(Path(folder).glob("model*.safetensors")):
+        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        edit(tensors)
+        save_file(tensors, path, {"format": "pt"})
     return str(folder)
 
 

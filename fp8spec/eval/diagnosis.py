@@ -1,9 +1,11 @@
 """Where a failed model loses its accuracy. The checkpoint is replayed in transformers, one part at a time."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
+from itertools import product
 from typing import Any
 
 import torch
@@ -12,10 +14,11 @@ from torch import Tensor, nn
 from fp8spec.eval import divergence
 from fp8spec.eval.baseline import Baseline
 from fp8spec.eval.rounding import ChangedCache, changed_logits, linears, rounded
-from fp8spec.models.checkpoint import Checkpoint
 from fp8spec.models.loading import Source
+from fp8spec.models.quantization import spellings
 from fp8spec.models.reader import Reader
 from fp8spec.models.spec import MATRICES, ModelSpec
+from fp8spec.quantize.network import on_disk
 
 TOKENS = 384  # of the longest passage. There are six passes and one backward.
 _UNEXPLAINED = 1.5  # the engine's KL over the replay's; two correct roundings of one text differ by less
@@ -49,31 +52,28 @@ SPECULATION = Diagnosis(
 
 
 class _Stored:
-    """The candidate's numbers, read without the engine's loader."""
+    """The candidate's numbers, before any back end has converted or packed them."""
 
     def __init__(self, source: Source) -> None:
-        assert source.folder is not None
-        self.source, self.checkpoint = source, Checkpoint(source.folder)
-        self.scale = cache(lambda name: float(self.checkpoint.read(name)))
-        self.input_scale = cache(Reader(source.folder, source.spec.quantization, torch.device("cpu")).input_scale)
+        spec, self.source = source.spec, source
+        self.reader = Reader(source.folder, spec.quantization, torch.device("cpu"))
+        self.input_scale, self.kv_scales = cache(self.reader.input_scale), cache(self.reader.kv_scales)
+        matrices = product(range(spec.layers), MATRICES)
+        self.matrix_of = {module: key for key in matrices for group in spec.modules(*key) for module in group}
 
     def weight(self, name: str, like: Tensor) -> Tensor:
-        values = self.checkpoint.read(name).to(like.device).float()
-        if f"{name}_scale" in self.checkpoint.files:
-            values = values * self.checkpoint.read(f"{name}_scale").to(like.device).float().reshape(-1, 1)
-        elif self.source.round_weights and name.endswith("_proj.weight"):
-            values = rounded(values)
-        return values.to(like.dtype)
+        if like.dim() == 1:
+            return self.reader.tensor(name, like.shape).to(like)
+        values = self.reader.dequantized(module := name.removesuffix(".weight"), (len(like), like.shape[1])).float()
+        return (rounded(values) if self.source.round_weights and module in self.matrix_of else values).to(like)
 
     def activations(self, module: str, x: Tensor) -> Tensor:
-        if not self.source.is_fp8(module):
-            return x
-        return rounded(x, self.input_scale(module))
+        return rounded(x, self.input_scale(module)) if self.source.is_fp8(module) else x
 
     def cached(self, module: str, x: Tensor) -> Tensor:
         if self.source.kv_dtype != "fp8":
             return x
-        return rounded(x, self.scale(f"{module}.output_scale") if self.source.spec.quantization.kv_scales else 1.0)
+        return rounded(x, self.kv_scales(self.matrix_of[module][0])[module.endswith("v_proj")])
 
 
 def diagnose(baseline: Baseline, source: Source, ids: Sequence[int], engine_kl: float | None) -> Diagnosis:
@@ -95,7 +95,7 @@ def diagnose(baseline: Baseline, source: Source, ids: Sequence[int], engine_kl: 
         "KV cache": kl(changed_logits(baseline, ids, cache=stored.cached)),
     }
     for name, parameter in baseline.model.named_parameters():
-        if name in stored.checkpoint.files:
+        if stored.reader.names.intersection(spellings(name := on_disk(baseline.model.config, name))):
             parameter.data = stored.weight(name, parameter)
     parts = {"weights": kl(baseline.logits(ids))} | parts
     together = kl(changed_logits(baseline, ids, stored.activations, stored.cached))
@@ -108,8 +108,10 @@ def diagnose(baseline: Baseline, source: Source, ids: Sequence[int], engine_kl: 
         {"layer": layer, "part": part, "share": value / whole} for (layer, part), value in damage.most_common(_RANKED)
     ]
     matrices = [key for key, value in damage.most_common() if key[1] in MATRICES and value][:_EXCLUDED]
-    kept = [*ours.quantization.exclude, *(f"model.layers.{i}.{m}" for i, part in matrices for m in MATRICES[part])]
-    recipe = ["version: 1", "exclude:", *(f"  - '{name}'" for name in dict.fromkeys(kept) if name != "lm_head")]
+    kept = [module for key in matrices for module, part in stored.matrix_of.items() if part == key]
+    kept += [module for module in stored.matrix_of if not source.is_fp8(module)]
+    kept = [re.sub(r"\.experts\.\d+\.", ".experts.*.", module) for module in kept]
+    recipe = ["version: 1", "exclude:", *(f"  - '{name}'" for name in dict.fromkeys(kept))]
     helps = matrices and cause in ("weights", "activations")
     caveat = "" if engine_kl is not None else " The engine itself was not examined: that needs a suite with text."
     return Diagnosis(cause, _ADVICE[cause] + caveat, totals, layers, recipe if helps else [])
@@ -122,15 +124,14 @@ def _damage(baseline: Baseline, stored: _Stored, ids: Sequence[int]) -> Counter[
     model itself. Trying the layers one by one would take a pass for each.
     """
     damage: Any = Counter()
-    part_of = {module: part for part, modules in MATRICES.items() for module in modules}
 
     def watch(name: str, part: str | None, clean: Tensor, changed: Tensor) -> None:
-        _, _, layer, module = name.split(".", 3)
+        layer, matrix = stored.matrix_of[name]
         error = (changed - clean).detach().float()
 
         def add(gradient: Tensor) -> None:
             effect = (gradient * error).sum(-1).square().sum().nan_to_num(1e30)
-            damage[int(layer), part or part_of[module]] += float(effect) / 2
+            damage[layer, part or matrix] += float(effect) / 2
 
         clean.register_hook(add)
 

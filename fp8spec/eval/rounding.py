@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from fp8spec.eval.baseline import Baseline
+from fp8spec.quantize.network import Experts, expert_roles, on_disk
 
 LIMIT = 448.0
 Change = Callable[[str, Tensor], Tensor]  # takes the name of a linear module, and a tensor of that module's
@@ -21,8 +22,16 @@ def rounded(values: Tensor, scale: Tensor | float | None = None) -> Tensor:
 
 
 def linears(baseline: Baseline) -> dict[str, nn.Linear]:
-    modules = baseline.model.named_modules()
-    return {name: module for name, module in modules if isinstance(module, nn.Linear) and ".layers." in name}
+    """The layers' matrices, by their names in a checkpoint. Stacked experts are taken apart; routers are left out."""
+    for mlp in (layer.mlp for layer in baseline.model.model.layers):
+        if hasattr(mlp, "experts") and not isinstance(stacked := mlp.experts, Experts):
+            with torch.device("meta"):
+                mlp.experts = Experts(stacked, expert_roles(baseline.model.config))
+            for expert, gate_up, down in zip(mlp.experts, stacked.gate_up_proj, stacked.down_proj, strict=True):
+                for linear, weight in zip(expert.children(), (*gate_up.chunk(2), down), strict=True):
+                    linear.weight = nn.Parameter(weight, requires_grad=False)
+    modules = baseline.model.model.layers.named_modules(prefix="model.layers")
+    return {on_disk(baseline.model.config, name): module for name, module in modules if isinstance(module, nn.Linear)}
 
 
 class ChangedCache(DynamicCache):
@@ -54,7 +63,8 @@ def changed_logits(
 def round_weights(baseline: Baseline) -> None:
     """In place, since a second copy may not fit: the baseline is spoiled from here on."""
     for module in linears(baseline).values():
-        module.weight.data = torch.cat([rounded(block) for block in module.weight.split(64)])
+        for block in module.weight.split(64):
+            block.copy_(rounded(block))
 
 
 def ideal_logits(baseline: Baseline, ids: Sequence[int]) -> Iterator[Tensor]:

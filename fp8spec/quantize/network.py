@@ -10,14 +10,26 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from fp8spec.errors import Fp8SpecError
 from fp8spec.models.checkpoint import Checkpoint
+from fp8spec.models.spec import ARCHITECTURES
 
 EMBEDDING = "model.embed_tokens.weight"
+
+
+def expert_roles(config: Any) -> tuple[str, ...]:
+    """A checkpoint's names for an expert's gate, up and down matrices."""
+    _, gate_up, down = ARCHITECTURES[config.model_type]["mixture"]
+    return (*gate_up, *down)
+
+
+def on_disk(config: Any, name: str) -> str:
+    """transformers renames Mixtral's modules as it loads them."""
+    return name.replace(".mlp.", ".block_sparse_moe.") if config.model_type == "mixtral" else name
 
 
 class Experts(nn.ModuleList):
     """Experts as separate linears, the way checkpoints store them. transformers stacks them, which hides them."""
 
-    def __init__(self, stacked: Any, roles: tuple[str, str, str]) -> None:
+    def __init__(self, stacked: Any, roles: tuple[str, ...]) -> None:
         count, hidden, inner = stacked.down_proj.shape
         shapes = dict(zip(roles, [(hidden, inner), (hidden, inner), (inner, hidden)], strict=True))
         super().__init__(
@@ -54,15 +66,13 @@ class Network:
     def __init__(self, folder: Path) -> None:
         self.checkpoint = Checkpoint(folder)
         self.config = AutoConfig.from_pretrained(folder)
-        self._mixtral = self.config.model_type == "mixtral"
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(
                 self.config, dtype=torch.float32, attn_implementation="sdpa"
             ).eval()
             for mlp in (layer.mlp for layer in model.model.layers if hasattr(layer.mlp, "experts")):
-                roles = ("w1", "w3", "w2") if self._mixtral else ("gate_proj", "up_proj", "down_proj")
-                mlp.experts = Experts(mlp.experts, roles)
-        self.shapes = {self._on_disk(name): tensor.shape for name, tensor in model.state_dict().items()}
+                mlp.experts = Experts(mlp.experts, expert_roles(self.config))
+        self.shapes = {on_disk(self.config, name): tensor.shape for name, tensor in model.state_dict().items()}
         if self.config.tie_word_embeddings and "lm_head.weight" not in self.checkpoint.files:
             del self.shapes["lm_head.weight"]
         self._check_tensors()
@@ -77,9 +87,6 @@ class Network:
     @property
     def depth(self) -> int:
         return len(self._layers)
-
-    def _on_disk(self, name: str) -> str:
-        return name.replace(".mlp.", ".block_sparse_moe.") if self._mixtral else name
 
     def _check_tensors(self) -> None:
         folder = self.checkpoint.folder
@@ -97,7 +104,7 @@ class Network:
 
     def linears_of(self, module: nn.Module, prefix: str) -> dict[str, nn.Linear]:
         named = module.named_modules(prefix=prefix)
-        return {self._on_disk(name): child for name, child in named if isinstance(child, nn.Linear)}
+        return {on_disk(self.config, name): child for name, child in named if isinstance(child, nn.Linear)}
 
     def embed(self, samples: list[list[int]]) -> list[Tensor]:
         table = self.checkpoint.read(EMBEDDING)
@@ -112,7 +119,7 @@ class Network:
         """In float32, so that each weight is rounded once, straight to FP8. Most CPUs also multiply it faster."""
         layer, weights = copy.deepcopy(self._layers[index]), {}
         for name in layer.state_dict():
-            stored = self._on_disk(f"model.layers.{index}.{name}")
+            stored = on_disk(self.config, f"model.layers.{index}.{name}")
             weights[name] = self.checkpoint.read(stored).to(device, torch.float32, copy=True)
             if not is_finite(weights[name]):
                 raise Fp8SpecError(f"{stored} in {self.checkpoint.folder} holds NaN or infinity")

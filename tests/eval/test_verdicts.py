@@ -11,15 +11,16 @@ import tiny
 import torch
 import yaml
 
-from fp8spec import Fp8SpecError
+from fp8spec import LLM, Fp8SpecError
 from fp8spec.cli.main import main
-from fp8spec.eval import run, tasks
+from fp8spec.eval import diagnosis, run, tasks
 from fp8spec.eval.baseline import Baseline
 from fp8spec.eval.candidate import Candidate
 from fp8spec.eval.suite import read_suite
 from fp8spec.kernels.reference import ReferenceKernels
 from fp8spec.kernels.select import select_kernels
 from fp8spec.plan import Knob
+from fp8spec.quantize.pipeline import quantize
 from fp8spec.quantize.recipe import Recipe
 
 # The limits on KL itself are for trained models. Its ratio to correct FP8 holds for any model.
@@ -117,6 +118,33 @@ def test_static_input_scales_that_saturate(judge, fp8):
     (fp8 / "config.json").write_text((fp8 / "config.json").read_text().replace('dynamic": true', 'dynamic": false'))
     found = judge()["diagnosis"]
     assert (found["cause"], found["layers"][0]["layer"], found["layers"][0]["part"]) == ("activations", 1, "down")
+
+
+def test_a_fault_at_long_positions_only(judge):
+    class Drifting(type(select_kernels())):
+        def rope(self, qkv, layer, state, batch):
+            rotary = torch.cat([layer.rotary[:80], layer.rotary[80:].flip(0)])
+            return super().rope(qkv, replace(layer, rotary=rotary), state, batch)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(diagnosis, "TOKENS", 64)  # the fault lies beyond what is replayed by default
+        report = judge(Drifting())
+    assert failed(report) == {"KL against correct FP8, long"} and report["diagnosis"]["cause"] == "engine"
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+def test_mixtures(judge, tmp_path, kind):
+    """Every token takes every expert: in a random model, near ties between experts would drown all else."""
+    sizes = dict(model_type=kind, num_local_experts=3, num_experts_per_tok=3, moe_intermediate_size=192)
+    source = tiny.write_model(tmp_path / "source", **sizes)
+    quantize(source, model := tmp_path / "model", Recipe.read(None))
+    assert judge(model=model, baseline=source)["verdict"] == "PASS"
+    scale(model, ("1.block_sparse_moe.experts.2.w2.weight_scale", "1.mlp.experts.2.down_proj.weight_scale"), 3)
+    found = judge(model=model, baseline=source)["diagnosis"]
+    assert (found["cause"], found["layers"][0]["layer"], found["layers"][0]["part"]) == ("weights", 1, "down")
+    (tmp_path / "recipe.yaml").write_text("\n".join(found["recipe"]))
+    quantize(source, tmp_path / "again", Recipe.read(tmp_path / "recipe.yaml"))
+    assert LLM(tmp_path / "again").engine.runner.step.target.layers[1].down.scales is None
 
 
 def test_a_wrong_rope_base(judge, fp8):
