@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+import transformers  # its classes load on first use, which other ranks never come to
 
 from fp8spec.errors import Fp8SpecError, RequestError
 
@@ -21,7 +21,7 @@ class Tokenizer:
         if not any((Path(folder) / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise Fp8SpecError(f"{folder} has no tokenizer files")
         try:
-            self.hf: Any = AutoTokenizer.from_pretrained(folder)
+            self.hf: Any = transformers.AutoTokenizer.from_pretrained(folder)
         except Exception as error:  # tokenizers raises plain Exception
             raise Fp8SpecError(f"cannot load the tokenizer in {folder}: {error}") from error
         added = self.hf.added_tokens_decoder

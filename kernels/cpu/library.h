@@ -1,5 +1,7 @@
 // The library's entry points. One small .cpp file for each instruction set includes this, and ctypes loads the result.
 #pragma once
+#include <map>
+
 #include "attention.h"
 #include "experts.h"
 #include "head.h"
@@ -34,7 +36,7 @@ KERNEL(read, Read)
 
 EXPORT const int64_t fp8spec_panel = PANEL, fp8spec_tile = TILE;
 
-// Runs a list of calls. The first list fixes the number of threads. Returns 1 if memory ran out.
+// Runs a list of calls. Returns 1 if memory ran out.
 EXPORT int fp8spec_run(const Call* calls, int64_t count, int64_t threads) {
     static std::mutex turn;
     std::lock_guard<std::mutex> lock(turn);
@@ -46,7 +48,8 @@ EXPORT int fp8spec_run(const Call* calls, int64_t count, int64_t threads) {
     } subnormals;
 #endif
     try {
-        if (!pool) pool = new Pool(threads);
+        static std::map<int64_t, Pool*> pools;  // never freed, since their threads only sleep
+        pool = pools[threads] = pools[threads] ? pools[threads] : new Pool(threads);
         for (const Call* call = calls; call < calls + count; call++) call->entry(call->fields);
     } catch (const std::bad_alloc&) {
         return 1;
