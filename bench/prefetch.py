@@ -25,16 +25,17 @@ from fp8spec import LLM, SamplingParams
 VOCAB, EXPERTS, TOP_K, LAYERS, WIDTH, PADDED = 1024, 32, 2, 4, 64, 4096
 SHARED = dict(vocab_size=VOCAB, hidden_size=128, num_attention_heads=2, num_key_value_heads=1, head_dim=64)
 SHARED |= dict(max_position_embeddings=128, tie_word_embeddings=True, bos_token_id=None, eos_token_id=None)
-MIXTURE = dict(num_local_experts=EXPERTS, num_experts_per_tok=TOP_K, output_router_logits=True)
+MIXTURE = dict(num_local_experts=EXPERTS, num_experts_per_tok=TOP_K, output_router_logits=True, router_aux_loss_coef=0.02)
 
 
 def train(kind: str, text: Tensor, steps: int, **sizes: object) -> torch.nn.Module:
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SHARED, **sizes))
     optimizer = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=steps)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=steps)
     for _ in range(steps):
         batch = text[torch.randint(len(text) - 96, (8, 1)) + torch.arange(96)]
         (loss := model(batch, labels=batch).loss).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step(), schedule.step(), optimizer.zero_grad()
     print(f"{kind}: loss {loss.item():.2f}; a uniform guess has {torch.tensor(VOCAB).log():.2f}")
     return model
@@ -89,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--prompts", type=Path, required=True)
     parser.add_argument("--output", type=Path, required=True, help="the models are kept here, and reused")
-    parser.add_argument("--steps", type=int, default=400, help="of training")
+    parser.add_argument("--steps", type=int, default=600, help="of training")
     args = parser.parse_args()
     texts, folder = [prompt.text for prompt in read_prompts(args.prompts)], args.output / "mixture"
     if not (folder / "draft").exists():

@@ -15,7 +15,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
@@ -25,7 +25,7 @@ import psutil
 from client import Prompt, Reply, ask, ask_together, decode_rate, prompt_rate, read_prompts
 from figures import bars, describe_machine, save, subplots
 
-MEASURES = ("greedy", "sampled", "prompt", "load")
+MEASURES = ("greedy", "sampled", "load")
 
 
 class Server:
@@ -63,30 +63,25 @@ class Server:
 
 
 def measure(servers: list[Server], prompts: list[Prompt], args: argparse.Namespace, found: dict) -> Iterator[None]:
-    """Fills `found[measure][server]`, and pauses after each turn. No prompt is used twice, so no cache can help."""
-    short = (prompt for prompt in prompts if len(prompt.text) <= args.longest)
-    long = (prompt for prompt in prompts if len(prompt.text) > args.longest)
-    turns = 0
+    """Fills `found[measure][server]`, and pauses after each turn. No prompt is read twice, so no cache can help."""
+    short = (prompt for prompt in prompts[args.count :] if len(prompt.text) <= args.longest)
+    turns: Counter[str] = Counter()
 
     def each(name: str) -> Iterator[tuple[list, int]]:
-        nonlocal turns
-        turns += 1
-        for server in servers[:: 1 if turns % 2 else -1]:
+        turns[name] += 1
+        for server in servers[:: 1 if turns[name] % 2 else -1]:
             if f"{server.name}:{name}" not in args.skip:
                 with server.awake() as port:
                     yield found[name][server.name], port
 
-    for _ in range(args.count):
-        prompt = next(short)
+    for prompt in prompts[: args.count]:
         for replies, port in each("greedy"):
             replies.append(ask(port, prompt, args.tokens))
+        if len(prompt.text) > args.longest:
+            for server, replies in found["greedy"].items():
+                found["prompt"][server].append(replies[-1])
         for replies, port in each("sampled"):  # only decoding is read from this, so here the cache may help
             replies.append(ask(port, prompt, args.tokens, 0.7, 0.9))
-        yield
-    for _ in range(args.long_count):
-        prompt = next(long)
-        for replies, port in each("prompt"):
-            replies.append(ask(port, prompt, 1))
         yield
     for clients in args.clients:
         batch = [next(short) for _ in range(clients)]
@@ -132,17 +127,15 @@ def main() -> None:
     parser.add_argument("--skip", action="append", default=[], metavar=f"NAME:{'|'.join(MEASURES)}")
     parser.add_argument("--prompts", type=Path, required=True)
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--count", type=int, default=12, help="prompts to decode")
-    parser.add_argument("--longest", type=int, default=600, help="characters; longer prompts time prompt processing")
-    parser.add_argument("--long-count", type=int, default=3)
+    parser.add_argument("--count", type=int, default=12, help="the first prompts are decoded for one client")
+    parser.add_argument("--longest", type=int, default=600, help="characters; longer ones time prompt processing")
     parser.add_argument("--clients", type=int, nargs="*", default=[1, 4, 16])
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     prompts, commands = read_prompts(args.prompts), dict(server.split("=", 1) for server in args.server)
-    short = sum(len(prompt.text) <= args.longest for prompt in prompts)
-    if short < args.count + sum(args.clients) or len(prompts) - short < args.long_count:
-        parser.error(f"{args.prompts} has too few prompts: {short} up to --longest, and {len(prompts) - short} beyond")
+    if (short := sum(len(prompt.text) <= args.longest for prompt in prompts[args.count :])) < sum(args.clients):
+        parser.error(f"the clients need {sum(args.clients)} short prompts after the first {args.count}, not {short}")
     args.output.mkdir(parents=True, exist_ok=True)
     report = {"version": 1, "machine": describe_machine(), "commands": commands}
     found: dict = defaultdict(lambda: defaultdict(list))
@@ -153,7 +146,7 @@ def main() -> None:
         for _ in measure(servers, prompts, args, found):  # saved after every turn, since a run is long
             report["resident_bytes"] = {server.name: server.resident_bytes() for server in servers}
             report["summary"] = summarize(found, args.repeats)
-            report["replies"] = {n: {s: list(map(asdict, r)) for s, r in found[n].items()} for n in MEASURES[:3]}
+            report["replies"] = {n: {s: list(map(asdict, r)) for s, r in found[n].items()} for n in MEASURES[:2]}
             (args.output / "servers.json").write_text(json.dumps(report, indent=1))
     plot(report["summary"], args.output / "servers.png")
     print(json.dumps({key: value for key, value in report.items() if key != "replies"}, indent=1))
