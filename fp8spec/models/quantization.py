@@ -1,6 +1,7 @@
 """A checkpoint's `quantization_config`, parsed once, whichever tool wrote it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import translate
 from functools import cache
@@ -23,6 +24,9 @@ class Scheme:
     weight_only: bool = False  # its maker left the input unrounded
 
 
+Rule = tuple[tuple[str, ...], Scheme | None]  # patterns, and how the modules that match are stored
+
+
 @dataclass(frozen=True)
 class Quantization:
     """A pattern is a glob over a module's name, or a regular expression after `re:`."""
@@ -31,7 +35,7 @@ class Quantization:
     kv_scales: bool = False  # every layer has calibrated ones
     method: str | None = None  # `quant_method`
     exclude: tuple[str, ...] = ()
-    rules: tuple[tuple[tuple[str, ...], Scheme | None], ...] = ((("*",), Scheme()),)  # the first match decides
+    rules: tuple[Rule, ...] = ((("*",), Scheme()),)  # the first match decides
     caveats: tuple[str, ...] = ()  # what its user should be told
 
     def scheme(self, *names: str) -> Scheme | None:
@@ -90,7 +94,7 @@ def _compile(patterns: tuple[str, ...]) -> list[re.Pattern[str]]:
     return [re.compile(expression) for expression in expressions + ([globs] if globs else [])]
 
 
-_Parsed = tuple[tuple[str, ...], list[tuple[tuple[str, ...], Scheme | None]], bool]  # exclude, rules, kv_scales
+_Parsed = tuple[tuple[str, ...], Sequence[Rule], bool]  # exclude, rules, kv_scales
 
 
 def _quark(raw: dict[str, Any]) -> _Parsed:
