@@ -1,5 +1,6 @@
 """`fp8spec quantize`: write an FP8 checkpoint, then say what it holds and how to serve it."""
 
+import ctypes
 import multiprocessing
 import os
 import shlex
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from fp8spec.quantize.recipe import Recipe
 
 T = TypeVar("T")
+_M_MMAP_THRESHOLD = -3  # from malloc.h
 
 
 def quantize(
@@ -66,11 +68,19 @@ def _in_child(function: Callable[..., T], *arguments: Any) -> T:
 
     Forking is safe, because this process never imports torch.
     """
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), initializer=_die_with_parent) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), initializer=_start_child) as pool:
         try:
             return pool.submit(function, *arguments).result()
         except BrokenProcessPool:
             raise Fp8SpecError("the worker process was killed, most likely for lack of memory") from None
+
+
+def _start_child() -> None:
+    _die_with_parent()
+    # glibc raises this threshold to 32 MB as large blocks are freed. Tensors then land on its heap, where the holes
+    # that they leave add up from layer to layer. With a fixed one, each is mapped, and given back when it is dropped.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def _die_with_parent() -> None:
