@@ -94,7 +94,10 @@ def _start_private() -> None:
     log.info("starting a private Ray cluster on 127.0.0.1")
     # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, which then only asks three
     # clouds' metadata services where it runs. No option prevents that.
-    with mock.patch("ray._private.node.Node.start_api_server"):
+    no_dashboard = mock.patch("ray._private.node.Node.start_api_server")
+    # The full agent takes jobs over HTTP, and on a busy host it can miss the fixed 15 s that the node waits for it.
+    small_agent = mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError())
+    with no_dashboard, small_agent:
         ray.init(
             "local",
             num_gpus=torch.cuda.device_count(),  # Ray's own count needs a ROCm library that torch's wheels do without
@@ -102,7 +105,10 @@ def _start_private() -> None:
             object_store_memory=OBJECT_STORE_BYTES,
             include_dashboard=False,
             logging_level=logging.WARNING,
-            _system_config={"prestart_worker_first_driver": False},  # one idle process for each core
+            _system_config={
+                "prestart_worker_first_driver": False,  # one idle process for each core
+                "worker_register_timeout_seconds": 300,
+            },
         )
 
 

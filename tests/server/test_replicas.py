@@ -86,7 +86,8 @@ class Stream:
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_killed_replica_loses_only_its_own_requests(tmp_path):
     tiny.write_model(model := tmp_path / "model", max_position_embeddings=CONTEXT)
-    flags = "-dp 2 --api-key k --served-model-name tiny --kv-cache-memory-bytes 256M --shutdown-timeout 5"
+    flags = "-dp 2 --disable-uvicorn-access-log --api-key k --served-model-name tiny"
+    flags += " --kv-cache-memory-bytes 256M --shutdown-timeout 5"
     with ThreadPoolExecutor(16) as pool, started(log := tmp_path / "log", model, *flags.split()) as process:
         url = eventually(lambda: process.poll() is not None or re.search(r"at (http://\S+)\n", log.read_text()))[1]
         client = Client(base_url=url, timeout=240, trust_env=False)
