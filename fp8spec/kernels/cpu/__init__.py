@@ -60,7 +60,8 @@ class CpuKernels:
         return k.unflatten(-1, (size, -1)).transpose(-1, -2), v.unflatten(-1, (-1, size))
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        self._recording = stages = []
+        stages: list[Callable[[], None]] = []
+        self._recording = stages
         try:
             work()
         finally:
