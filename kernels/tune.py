@@ -122,7 +122,7 @@ def tune(
 
     def product(kernel: str, weight: Weight, rows: int | None) -> Problem:
         if layer.router and weight.experts > 1:
-            return _through_experts(kernels, layer.router, weight, weight is layer.down, rows, workload)
+            return through_experts(kernels, layer.router, weight, weight is layer.down, rows, workload)
         tokens = rows or workload.prompt
         batch, x = _arrange(kernels, state, 1, tokens, tokens), _activations(weight, tokens)
         if kernel == "head":
@@ -145,7 +145,7 @@ def tune(
         kernels.table.kernels[kernel][key] = tiles
 
 
-def _through_experts(
+def through_experts(
     kernels: TritonKernels, router: Router, weight: Weight, contracting: bool, rows: int | None, workload: Workload
 ) -> Problem:
     """Even routing, of the most tokens for which the back end would pick a tile that serves `rows`."""

@@ -7,10 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fp8spec.doctor.compare import require, same
+from fp8spec.doctor.compare import near, require, same
 from fp8spec.doctor.scene import Design, Model, Scene, Sequence
 from fp8spec.doctor.twin import on_host, total
 from fp8spec.kernels.protocol import Kernels
+from fp8spec.kernels.reference import ReferenceKernels
 from fp8spec.kernels.tensors import Activations, Batch, Items, Routes, Weight
 from fp8spec.plan import Row, Span
 
@@ -35,30 +36,26 @@ def check_wide_bounds(kernels: Kernels, design: Design, length: int, spare: int)
 
 def check_far_pages(kernels: Kernels) -> None:
     """Pages more than 2**31 values into the pool, where a 32-bit offset wraps. It touches little of its 4 GiB."""
-    near = Design()
-    far = replace(near, first_page=2**31 // (near.kv_heads * near.page_size * near.head_size))
-    want, got = (_trace(Scene(kernels, design, [_subject(20, 2)]), 0, [(2, 0)]) for design in (near, far))
+    close = Design()
+    far = replace(close, first_page=2**31 // (close.kv_heads * close.page_size * close.head_size))
+    want, got = (_trace(Scene(kernels, design, [_subject(20, 2)]), 0, [(2, 0)]) for design in (close, far))
     _compare("in far pages", got, want)
 
 
 def check_far_experts(kernels: Kernels) -> None:
     """The last of 256 experts, more than 2**31 values into its stack. It touches little of its 2 GiB."""
-    outputs, inputs, device = 1040, 8192, kernels.device
-    values, scales = kernels.fp8.quantize(torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(0)))
-    alone = kernels.pack(Weight(values, outputs, inputs, scales))
-    stack = torch.empty(256, *alone.values.shape, dtype=values.dtype, device=device)
-    stack[-1] = alone.values
-    far = replace(alone, values=stack.flatten(0, 1), scales=scales.repeat(256).to(device), experts=256)
-    one = torch.ones(1, 1, dtype=torch.int32, device=device)
-    x = kernels.norm(
-        values[:1].float().to(device), None, torch.ones(inputs, device=device), 0, far, Items(one, one[0]), False
-    )
-
-    def through_last(weight: Weight) -> Tensor:
-        starts = torch.tensor([0] * weight.experts + [1], dtype=torch.int32, device=device)
-        return on_host(kernels.expand(x, weight, Routes(one.float(), Items(one - 1, one[0]), starts)))
-
-    same("expand through a far expert", through_last(far), through_last(alone))
+    device, drawn = kernels.device, torch.randn(1040, 8192, generator=torch.Generator().manual_seed(0))
+    values, scales = kernels.fp8.quantize(drawn)
+    packed = kernels.pack(plain := Weight(values, *values.shape, scales))
+    stack = torch.empty(256, *packed.values.shape, dtype=values.dtype, device=device)
+    stack[-1] = packed.values
+    far = replace(packed, values=stack.flatten(0, 1), scales=scales.repeat(256).to(device), experts=256)
+    starts = torch.tensor([0] * 256 + [1], dtype=torch.int32, device=device)
+    one = Items(starts.new_zeros(1, 1), starts.new_ones(1))
+    x = kernels.norm(drawn[:1].to(device), None, drawn[1].to(device), 0.0, far, one, False)
+    got = on_host(kernels.expand(x, far, Routes(torch.ones(1, 1, device=device), one, starts)))
+    want = ReferenceKernels(kernels.fp8).linear(on_host(x), plain, on_host(one))
+    near("expand through a far expert", got.float(), want, 0.01, 0.5)  # the values have a spread of 90
 
 
 def check_replay(kernels: Kernels, design: Design) -> None:

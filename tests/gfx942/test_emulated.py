@@ -8,11 +8,11 @@ from gfx942.emulator import Emulator
 from gfx942.wave import EmulationError
 from sweep import cases
 
-from fp8spec.doctor.invariance import check_far_pages, check_wide_bounds
+from fp8spec.doctor.invariance import check_far_experts, check_far_pages, check_wide_bounds
 from fp8spec.doctor.parity import CASES, DEEP, Mismatch
 from fp8spec.fp8 import E4M3FN
 from fp8spec.kernels import triton as back_end
-from fp8spec.kernels.triton import TritonKernels, gemm, rowwise
+from fp8spec.kernels.triton import TritonKernels, experts, gemm, rowwise
 
 FP8_MFMA, BF16_MFMA = "v_mfma_f32_16x16x32_fp8_fp8", "v_mfma_f32_16x16x16_bf16"
 # The usual cases, each with an instruction that a kernel must really have executed.
@@ -23,6 +23,7 @@ WITNESSES = {
     "layer: clipping": ("rope", "v_cvt_pk_fp8_f32"),
     "layer: longest run of drafts": ("head", BF16_MFMA),
     "head: FP8 weights": ("head", FP8_MFMA),
+    "blocks: experts": ("grouped", FP8_MFMA),
 }
 
 
@@ -59,6 +60,12 @@ def test_offsets_into_the_pool_have_64_bits():
 def test_a_32_bit_offset_is_caught():
     with pytest.raises(EmulationError, match=r"rope: .*out of bounds"):
         check_far_pages(planted(rowwise.rope, "page.to(tl.int64)", "page"))
+
+
+def test_offsets_into_a_stack_of_experts_have_64_bits():
+    check_far_experts(emulated())
+    with pytest.raises(EmulationError, match=r"grouped: .*out of bounds"):
+        check_far_experts(planted(experts.grouped, "expert.to(tl.int64)", "expert"))
 
 
 def test_a_missing_mask_is_caught():

@@ -15,7 +15,7 @@ from fp8spec.models.spec import NAMED
 from fp8spec.plan import Shape
 
 KERNELS = {"arrange", "embed", "norm", "linear", "rope", "attend", "merge", "gate", "head", "select"}
-KERNELS |= {"verify", "extend_drafts", "lookup"}
+KERNELS |= {"verify", "extend_drafts", "lookup", "choose", "sort_pairs", "grouped"}
 FP8_INSTRUCTIONS = {
     "gfx942": "v_mfma_f32_16x16x32_fp8_fp8",
     "gfx950": "v_mfma_f32_16x16x128_f8f6f4",
@@ -29,6 +29,8 @@ def cover(target):
 
     def kind(launch):
         types = [launch.arguments[name].dtype for name in ("w", "k_cache") if name in launch.arguments]
+        if launch.arguments.get("BLOCKS") or launch.name == "grouped":  # their loop is `linear`'s: one tile will do
+            return launch.name, *types, bool(launch.arguments["BLOCKS"])
         options = [launch.arguments.get(name) for name in ("ROWS", "COLUMNS", "FP8_PRODUCTS")]
         return launch.name, *types, *options, launch.name == "linear" and launch.arguments["SPLIT"]
 
@@ -40,6 +42,8 @@ def test_every_kernel_keeps_the_rules(target):
     variants = targets.compile_all(target, cover(target))
     assert targets.violations(target, variants) == []
     assert {variant.launch.name for variant in variants} == KERNELS
+    for kernel in ("grouped fp8", "grouped fp8 blocks", "linear fp8 blocks"):
+        assert [v.facts.matrix for v in variants if v.kernel == kernel] == [(FP8_INSTRUCTIONS[target],)]
     for kernel in ("linear fp8", "head fp8", "attend fp8"):
         found = [variant for variant in variants if variant.kernel == kernel]
         assert {v.launch.arguments["ROWS"] for v in found} >= {tile.rows for tile in tiles(target, kernel.split()[0])}

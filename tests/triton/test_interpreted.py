@@ -12,10 +12,17 @@ from fp8spec.doctor.parity import CASES
 from fp8spec.kernels.triton import TritonKernels
 
 SLOW = ("layer: a large batch", "invariance: BF16 in a window", "invariance: bounds of a long prompt")
+SLOW += ("blocks: odd sizes", "blocks: prompts", "experts: ragged batch", "experts: many pairs")
+SLOW += ("replay: a recorded step follows the router", "invariance: experts with block scales")
 USUAL = {
     "gfx942": [name for name in CASES if name not in SLOW],
     "gfx950": ["layer: FP8 products", "layer: clipping", "head: FP8 weights"],
     "sm_90": ["layer: odd sizes", "layer: BF16", "layer: long sums", "layer: faults", "head: FP8 weights"],
+}
+USUAL["sm_90"].append("blocks: experts")
+MIXTURES = {
+    "mixtral": dict(num_local_experts=4, num_experts_per_tok=2, intermediate_size=64),
+    "qwen3_moe": dict(num_experts=6, num_experts_per_tok=3, moe_intermediate_size=32),
 }
 
 
@@ -46,6 +53,21 @@ def test_speculation_gives_the_tokens_of_plain_decoding(pair):
     tokens, stats = decode(spec_model=draft, spec_tokens=2)
     assert tokens == plain
     assert 0 < stats.accepted_tokens < stats.draft_tokens
+
+
+@pytest.mark.parametrize("kind", MIXTURES)
+@interpreted
+def test_a_mixture_speculates_to_the_tokens_of_plain_decoding(kind, tmp_path):
+    sizes = dict(model_type=kind, num_hidden_layers=1, hidden_size=64, num_attention_heads=2, **MIXTURES[kind])
+    target, draft = tiny.write_model(tmp_path / "target", **sizes), tiny.write_draft(tmp_path / "draft", **sizes)
+
+    def decode(**speculation):
+        llm = LLM(target, backend="triton", max_model_len=16, max_num_seqs=1, **FP8, **speculation)
+        return generate(llm, ["the cat"], max_tokens=6)[0].token_ids, llm.engine.stats
+
+    tokens, stats = decode(spec_model=draft, spec_tokens=2)
+    assert tokens == decode(spec_method="none")[0]
+    assert stats.accepted_tokens > 0
 
 
 @interpreted

@@ -1,6 +1,7 @@
 """Whole steps on the Triton back end: on `meta` tensors at real sizes, and in the interpreter at tiny ones."""
 
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from unittest.mock import patch
@@ -38,8 +39,8 @@ def meta_step(target):
     return Step(big, ModelDrafter(model("llama-3.2-1b", True), 131072), allocate_state(big, 1024, 2048)), recorder
 
 
-def record(shape, target="gfx942", **changes):
-    step, recorder = meta_step(target)
+def record(shape, gpu="gfx942", **changes):
+    step, recorder = meta_step(gpu)
     step = replace(step, **changes)
     recorder.clear()
     step.draft(shape)
@@ -69,8 +70,23 @@ def test_ngram_drafts_take_one_launch():
     assert [launch.name for launch in record(DECODE, drafter=drafter)] == ["lookup", *one_pass(80, "verify")]
 
 
+def mixture(experts, top_k):
+    config = NAMED["llama-3.2-1b"] | {"model_type": "mixtral", "hidden_size": 256, "intermediate_size": 64}
+    config |= {"num_local_experts": experts, "num_experts_per_tok": top_k, "head_dim": 64}
+    return one_layer(config, meta_step("gfx942")[0].target.kernels, 16, fp8=True)
+
+
+def test_a_mixture_adds_four_launches_and_one_token_starts_programs_for_its_own_experts_only():
+    launches = record(StepShape(Shape(1, 1, 1, 1), None, 0), target=mixture(128, 8), drafter=None)
+    mlp = ["norm", "linear", "choose", "sort_pairs", "norm", "grouped", "gate", "grouped"]
+    assert [launch.name for launch in launches] == ["arrange", "embed", *LAYER[:6], *mlp, "norm", "head", "verify"]
+    grouped = [launch for launch in launches if launch.name == "grouped"]
+    assert all(x.grid[0] == 8 * x.arguments["N"] // x.arguments["COLUMNS"] for x in grouped)
+
+
+@pytest.mark.parametrize("experts", [0, 8])
 @pytest.mark.parametrize("shape", [DECODE, LARGEST])
-def test_torch_only_allocates(shape):
+def test_torch_only_allocates(shape, experts):
     used = Counter()
 
     class Watch(TorchDispatchMode):
@@ -79,15 +95,28 @@ def test_torch_only_allocates(shape):
                 used[str(operation)] += 1
             return operation(*args, **kwargs or {})
 
-    meta_step("gfx942")
+    model = mixture(experts, 2) if experts else meta_step("gfx942")[0].target
     with Watch():
-        record(shape)
+        record(shape, target=model)
     assert list(used) == ["aten.empty.memory_format"]
 
 
 def test_skinny_products_fill_an_mi300x():
     products = [launch for launch in record(DECODE)[-800:] if launch.name == "linear"]
     assert min(launch.grid[0] * launch.arguments["num_warps"] for launch in products) >= 1024
+
+
+@pytest.mark.parametrize("kept", [2, 1])
+@interpreted
+def test_only_the_chosen_experts_are_read(kept):
+    """All experts tie, so the first two are chosen. The stack is cut short, and every access is checked."""
+    kernels = TritonKernels("gfx942", "cpu")
+    scene = Scene(kernels, Design(heads=2, intermediate=32, experts=8, distinct_experts=1), [Sequence(3)])
+    model = Model(scene)
+    for name, stack in (("up", model.up), ("down", model.down)):
+        setattr(model, name, replace(stack, values=stack.values[: kept * stack.outputs].clone()))
+    with nullcontext() if kept == 2 else pytest.raises(Exception, match="out of bounds"):
+        model.run(scene.plan(spare=2))
 
 
 @pytest.mark.parametrize(("gpu", "window", "page_size"), [("gfx942", 0, 256), ("sm_90", 700, 64)])

@@ -13,9 +13,9 @@ import pytest
 import torch
 from interpreter import interpreted
 
-from fp8spec.doctor.variants import one_layer
+from fp8spec.doctor.variants import Recorder, one_layer
 from fp8spec.errors import Fp8SpecError
-from fp8spec.kernels.tensors import Activations, Items, Weight
+from fp8spec.kernels.tensors import Activations, Items, Router, Weight
 from fp8spec.kernels.triton import TritonKernels
 from fp8spec.kernels.triton.tiles import TARGETS, Table, Tile, table_path
 
@@ -104,6 +104,19 @@ def test_tuned_tiles_reach_the_table_and_keep_every_bit(tmp_path):
     assert table.pick("linear", "fp8 64x512", 9) == replace(start, rows=32, up_to=None)
     assert table.pick("linear", "fp8 64x1024", 8) == start
     assert table.pick("attend", "fp8 cache, fp8 products, 2/1x64", 1).rows == 32
+
+
+@pytest.mark.parametrize(("experts", "top_k"), [(8, 2), (128, 8), (4, 4)])
+def test_a_stack_of_experts_is_tuned_on_loads_that_pick_the_tile(experts, top_k):
+    kernels = TritonKernels("gfx942", "meta", recorder := Recorder())
+    matrix = torch.empty(experts * 64, 64, dtype=torch.bfloat16, device="meta")
+    stack = kernels.pack(Weight(matrix, 64, 64, experts=experts))
+    router = Router(Weight(matrix[:experts], experts, 64), top_k, True)
+    for tile in kernels.table.tiles("linear", "default")[:4]:
+        problem = tuner().through_experts(kernels, router, stack, True, tile.up_to, tuner().Workload())
+        problem.call(kernels)
+        assert (recorder[-1].name, recorder[-1].arguments["ROWS"]) == ("grouped", tile.rows)
+        assert [launch.arguments["ROWS"] for launch in problem.launches(kernels, replace(tile, rows=256))] == [256]
 
 
 @pytest.mark.parametrize("target", TARGETS)
