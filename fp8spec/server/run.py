@@ -1,6 +1,7 @@
 """Bind, load, serve, drain."""
 
 import asyncio
+import atexit
 import gc
 import logging
 import signal
@@ -67,7 +68,6 @@ class Listener(uvicorn.Server):
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self.handle_exit)  # uvicorn raises the signal again once it has drained
         self.serve_until_stopped()
-        gc.unfreeze()  # or Triton's bindings report leaks at exit
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -109,6 +109,7 @@ def load_engine(config: EngineConfig) -> "Engine":
 
 def calm_collector() -> None:
     gc.freeze()  # a full collection would walk all that torch and transformers imported, and pause every stream
+    atexit.register(gc.unfreeze)  # or Triton's bindings report leaks at exit
     gc.set_threshold(50_000)  # updates wait a few steps for their chunk; frequent collections would only walk them
 
 
