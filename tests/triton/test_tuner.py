@@ -119,6 +119,13 @@ def test_a_stack_of_experts_is_tuned_on_loads_that_pick_the_tile(experts, top_k)
         assert [launch.arguments["ROWS"] for launch in problem.launches(kernels, replace(tile, rows=256))] == [256]
 
 
+def test_a_shape_falls_back_on_its_kind_and_then_on_the_default():
+    names = "fp8 blocks 64x128", "fp8 blocks", "default"
+    table = Table(None, {"linear": {name: [replace(START, warps=i)] for i, name in enumerate(names)}})
+    shapes = "fp8 blocks 64x128", "fp8 blocks 8x64x128", "fp8 64x128"
+    assert [table.pick("linear", shape, 1).warps for shape in shapes] == [0, 1, 2]
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_table_survives_a_rewrite(target, tmp_path):
     Table.read(table_path(target)).write(tmp_path / "table.json")

@@ -50,14 +50,14 @@ FIELDS = {"linear": (*_COMMON, "unroll", "columns", "split"), "head": (*_COMMON,
 
 @dataclass
 class Table:
-    """For each kernel, lists of tiles by rising `up_to`: one for each tuned shape, and one under "default"."""
+    """For each kernel, lists of tiles by rising `up_to`: by shape, by kind (a shape less its sizes) and "default"."""
 
     tuned_on: str | None
     kernels: dict[str, dict[str, list[Tile]]]
 
     def tiles(self, kernel: str, shape: str) -> list[Tile]:
-        shapes = self.kernels[kernel]
-        return shapes.get(shape, shapes["default"])
+        shapes, kind = self.kernels[kernel], shape.rpartition(" ")[0]
+        return shapes.get(shape) or shapes.get(kind, shapes["default"])
 
     def pick(self, kernel: str, shape: str, rows: int) -> Tile:
         return next(tile for tile in self.tiles(kernel, shape) if tile.up_to is None or rows <= tile.up_to)
