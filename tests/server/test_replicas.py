@@ -1,8 +1,10 @@
 """Replicas on a private Ray cluster. One server is started, because that is most of the cost."""
 
 import asyncio
+import json
 import os
 import re
+import select
 import signal
 import subprocess
 import sys
@@ -11,6 +13,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from http.client import HTTPConnection
 from types import SimpleNamespace
 
 import httpx
@@ -68,6 +71,10 @@ def running(client):
     return {engine: int(count) for engine, count in found}
 
 
+def answered(links):
+    return [link for link in links if select.select([link.sock], [], [], 0)[0]]
+
+
 class Stream:
     """An endless request, read by the openai client on a thread."""
 
@@ -106,28 +113,37 @@ def test_a_killed_replica_loses_only_its_own_requests(tmp_path):
         while len(streams) < 12:  # more than two replicas take by Ray's default
             streams.append(Stream(api, pool))
             eventually(lambda: streams[-1].chunks)
+        streaming, waiting = running(client), []
+        assert streaming.keys() == {"0", "1"} and all(streaming.values())
+        assert sum(streaming.values()) == client.get("/load").json()["server_load"] == 12
+        while running(client).items() & streaming.items():  # until each also has a request that is not streamed
+            waiting.append(link := HTTPConnection(url.removeprefix("http://"), timeout=240))
+            body = json.dumps({"prompt": "a", "max_tokens": CONTEXT - 1, "ignore_eos": True})
+            headers = {"authorization": "Bearer k", "content-type": "application/json"}
+            link.request("POST", "/v1/completions", body, headers)
+            eventually(lambda: sum(running(client).values()) == 12 + len(waiting))
         before = running(client)
-        assert before.keys() == {"0", "1"} and all(before.values())
-        assert sum(before.values()) == client.get("/load").json()["server_load"] == 12
 
         victim, _ = (child for child in family(process) if "ServeReplica" in child.cmdline()[0])
         victim.kill()
         kept = eventually(lambda: len(now := running(client)) == 1 and now)
+        (lost,) = before.keys() - kept.keys()
         assert kept.items() < before.items()
-        eventually(lambda: sum(not stream.outcome.done() for stream in streams) == sum(kept.values()))
+        eventually(lambda: sum(stream.outcome.done() for stream in streams) == streaming[lost])
         for stream in (stream for stream in streams if stream.outcome.done()):
             with pytest.raises(openai.APIError, match="replica was lost"):
                 stream.outcome.result()
+        eventually(lambda: len(answered(waiting)) == before[lost] - streaming[lost])
+        for reply in [link.getresponse() for link in answered(waiting)]:
+            assert reply.status == json.load(reply)["error"]["code"] == 503
         assert client.get("/health").status_code == 200
         assert all(client.complete(ignore_eos=True)["choices"][0]["text"] == answer for _ in range(6))
         for stream in (survivors := [stream for stream in streams if not stream.outcome.done()]):
             stream.leave.set()
-        assert [stream.outcome.result(240) for stream in survivors] == ["left"] * sum(kept.values())
+        assert [stream.outcome.result(240) for stream in survivors] == ["left"] * (12 - streaming[lost])
+        for link in waiting:
+            link.close()
         eventually(lambda: running(client) == {"0": 0, "1": 0})  # they were aborted, and Ray replaced the replica
-
-        with pytest.raises(httpx.TimeoutException):
-            client.post("/v1/completions", json={"prompt": "a", "min_tokens": 30000, "max_tokens": 30000}, timeout=1)
-        eventually(lambda: client.get("/load").json()["server_load"] == 0)
 
         last = Stream(api, pool)
         eventually(lambda: last.chunks)
