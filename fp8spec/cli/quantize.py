@@ -58,6 +58,8 @@ def quantize(
 
 
 def _write(model: str, output: Path, recipe: "Recipe", draft: str | None) -> dict[str, tuple[int, int]]:
+    # Each tensor is mapped afresh. Asking torch for huge pages halves the time that the kernel spends on that.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from fp8spec.quantize import pipeline
 
     return pipeline.quantize(model, output, recipe, draft)
