@@ -46,7 +46,7 @@ def check_far_experts(kernels: Kernels) -> None:
     """The last of 256 experts, more than 2**31 values into its stack. It touches little of its 2 GiB."""
     device, drawn = kernels.device, torch.randn(1040, 8192, generator=torch.Generator().manual_seed(0))
     values, scales = kernels.fp8.quantize(drawn)
-    packed = kernels.pack(plain := Weight(values, *values.shape, scales))
+    packed = kernels.pack(plain := Weight(values, len(values), values.shape[1], scales))
     stack = torch.empty(256, *packed.values.shape, dtype=values.dtype, device=device)
     stack[-1] = packed.values
     far = replace(packed, values=stack.flatten(0, 1), scales=scales.repeat(256).to(device), experts=256)

@@ -16,7 +16,7 @@ from fp8spec.doctor.scene import Design, Model, Scene, Sequence
 from fp8spec.doctor.twin import Twin
 from fp8spec.doctor.variants import Recorder, allocate_state, one_layer
 from fp8spec.kernels import triton as backend
-from fp8spec.kernels.triton import TritonKernels, attention
+from fp8spec.kernels.triton import TritonKernels, attention, experts
 from fp8spec.kernels.triton.tiles import TARGETS
 from fp8spec.models.spec import NAMED
 from fp8spec.plan import Shape, StepShape
@@ -70,9 +70,9 @@ def test_ngram_drafts_take_one_launch():
     assert [launch.name for launch in record(DECODE, drafter=drafter)] == ["lookup", *one_pass(80, "verify")]
 
 
-def mixture(experts, top_k):
+def mixture(count, top_k):
     config = NAMED["llama-3.2-1b"] | {"model_type": "mixtral", "hidden_size": 256, "intermediate_size": 64}
-    config |= {"num_local_experts": experts, "num_experts_per_tok": top_k, "head_dim": 64}
+    config |= {"num_local_experts": count, "num_experts_per_tok": top_k, "head_dim": 64}
     return one_layer(config, meta_step("gfx942")[0].target.kernels, 16, fp8=True)
 
 
@@ -84,9 +84,9 @@ def test_a_mixture_adds_four_launches_and_one_token_starts_programs_for_its_own_
     assert all(x.grid[0] == 8 * x.arguments["N"] // x.arguments["COLUMNS"] for x in grouped)
 
 
-@pytest.mark.parametrize("experts", [0, 8])
+@pytest.mark.parametrize("mixed", [False, True])
 @pytest.mark.parametrize("shape", [DECODE, LARGEST])
-def test_torch_only_allocates(shape, experts):
+def test_torch_only_allocates(shape, mixed):
     used = Counter()
 
     class Watch(TorchDispatchMode):
@@ -95,7 +95,7 @@ def test_torch_only_allocates(shape, experts):
                 used[str(operation)] += 1
             return operation(*args, **kwargs or {})
 
-    model = mixture(experts, 2) if experts else meta_step("gfx942")[0].target
+    model = mixture(8, 2) if mixed else meta_step("gfx942")[0].target
     with Watch():
         record(shape, target=model)
     assert list(used) == ["aten.empty.memory_format"]
@@ -104,6 +104,17 @@ def test_torch_only_allocates(shape, experts):
 def test_skinny_products_fill_an_mi300x():
     products = [launch for launch in record(DECODE)[-800:] if launch.name == "linear"]
     assert min(launch.grid[0] * launch.arguments["num_warps"] for launch in products) >= 1024
+
+
+@interpreted
+def test_pairs_are_sorted_over_several_sweeps():
+    """The parity case that has this many pairs is too slow to interpret."""
+    chosen = torch.randint(5, (9008,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    table, count, starts = (torch.zeros(size, dtype=torch.int32) for size in (9008, 1, 7))
+    experts.sort_pairs[(6,)](chosen, count + 2999, table, count, starts, TOP_K=3)
+    live = chosen[:8997]
+    assert count == 8997 and starts.tolist() == [0, *live.bincount(minlength=6).cumsum(0).tolist()]
+    assert table[:8997].tolist() == live.argsort(stable=True).tolist() and not table[8997:].any()
 
 
 @pytest.mark.parametrize("kept", [2, 1])
