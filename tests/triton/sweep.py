@@ -5,6 +5,6 @@ import os
 from fp8spec.doctor.parity import CASES
 
 
-def cases(*usual):
+def cases(*usual, of=CASES):
     """FP8SPEC_EVERY_CASE=1 takes them all."""
-    return list(CASES if os.environ.get("FP8SPEC_EVERY_CASE") else usual)
+    return list(of if os.environ.get("FP8SPEC_EVERY_CASE") else usual)

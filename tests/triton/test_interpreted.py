@@ -14,6 +14,7 @@ from fp8spec.kernels.triton import TritonKernels
 SLOW = ("layer: a large batch", "invariance: BF16 in a window", "invariance: bounds of a long prompt")
 SLOW += ("blocks: odd sizes", "blocks: prompts", "experts: ragged batch", "experts: many pairs")
 SLOW += ("replay: a recorded step follows the router", "invariance: experts with block scales")
+SLOW += ("blocks: experts", "invariance: experts within wide bounds")
 USUAL = {
     "gfx942": [name for name in CASES if name not in SLOW],
     "gfx950": ["layer: FP8 products", "layer: clipping", "head: FP8 weights"],
@@ -55,7 +56,7 @@ def test_speculation_gives_the_tokens_of_plain_decoding(pair):
     assert 0 < stats.accepted_tokens < stats.draft_tokens
 
 
-@pytest.mark.parametrize("kind", MIXTURES)
+@pytest.mark.parametrize("kind", cases("qwen3_moe", of=MIXTURES))
 @interpreted
 def test_a_mixture_speculates_to_the_tokens_of_plain_decoding(kind, tmp_path):
     sizes = dict(model_type=kind, num_hidden_layers=1, hidden_size=64, num_attention_heads=2, **MIXTURES[kind])
