@@ -25,7 +25,9 @@ from fp8spec import LLM, SamplingParams
 VOCAB, EXPERTS, TOP_K, LAYERS, WIDTH, PADDED = 1024, 32, 2, 4, 64, 4096
 SHARED = dict(vocab_size=VOCAB, hidden_size=128, num_attention_heads=2, num_key_value_heads=1, head_dim=64)
 SHARED |= dict(max_position_embeddings=128, tie_word_embeddings=True, bos_token_id=None, eos_token_id=None)
-MIXTURE = dict(num_local_experts=EXPERTS, num_experts_per_tok=TOP_K, output_router_logits=True, router_aux_loss_coef=0.02)
+MIXTURE = dict(
+    num_local_experts=EXPERTS, num_experts_per_tok=TOP_K, output_router_logits=True, router_aux_loss_coef=0.02
+)
 
 
 def train(kind: str, text: Tensor, steps: int, **sizes: object) -> torch.nn.Module:

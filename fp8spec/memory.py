@@ -107,9 +107,12 @@ def plan_memory(
     if (total := fixed + max(pages, needed) * page_bytes) > budget:
         terms = weights | overhead | {"KV": max(pages, needed) * page_bytes}
         sums = " + ".join(f"{name} {_size(size)}" for name, size in terms.items())
+        advice = f"change {remedy}, or lower --max-model-len"
+        if fixed > device.total:
+            advice = "use an FP8 checkpoint, or divide the model among GPUs with --tensor-parallel-size"
         raise Fp8SpecError(
             f"too little memory: {sums} = {_size(total)}, but only {_size(budget)} of the {device.name}'s "
-            f"{_size(device.total)} may be used; change {remedy}, or lower --max-model-len"
+            f"{_size(device.total)} may be used; {advice}"
         )
     if pages < needed:
         raise Fp8SpecError(

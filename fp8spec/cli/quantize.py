@@ -40,7 +40,7 @@ def quantize(
     ] = None,
 ) -> None:
     """Write an FP8 checkpoint with AMD Quark. If it is interrupted, the same command resumes."""
-    from fp8spec.quantize.pairing import Pairing, measure_acceptance
+    from fp8spec.quantize.pairing import measure_acceptance
     from fp8spec.quantize.recipe import Recipe
 
     output = output.expanduser()
@@ -49,7 +49,7 @@ def quantize(
         cost = sizes["draft"][1] / sizes["target"][1]
         print(f"Size ratio: the target is {1 / cost:.1f} times the draft", flush=True)
         try:
-            print("\n".join(Pairing(cost, *_in_child(measure_acceptance, output)).describe()))
+            print("\n".join(_in_child(measure_acceptance, output, cost).describe()))
         except Exception as error:  # whatever stopped the trial, the checkpoint is written
             print(f"The checkpoint is complete, but acceptance was not measured: {' '.join(str(error).split())}")
     for role, (before, after) in sizes.items():

@@ -3,6 +3,7 @@
 A token is guessed to go where the same token went last time. Nothing here is read by a pass, so output cannot change.
 """
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -32,7 +33,7 @@ class ExpertPrefetcher:
         self.model = replace(model, layers=layers)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._thread = ThreadPoolExecutor(1, "expert-prefetch")
-        self._running: Future[None] | None = None
+        self._running: Future[object] | None = None
         self._cache = _CPU_CACHE
         if self._stream:
             self._cache = (
@@ -49,19 +50,16 @@ class ExpertPrefetcher:
         return self._recent[:, tokens.clamp(0, self._recent.shape[1] - 1)].flatten(1).int()
 
     def start(self, state: State, shape: StepShape, index: int) -> None:
-        """Warm the first layers, as many as half the cache can hold for the whole run."""
-        first, tokens = self._layers[0], shape.target.rows * (shape.drafts + 1)
-        share = min(tokens * self._top_k / first.down.experts, 1)
-        if depth := int(self._cache / 2 / (share * (first.gate_up.values.nbytes + first.down.values.nbytes))):
-            self.model.kernels.enqueue(
-                partial(self._aside, partial(self._warm, state, shape.target.rows, index, depth))
-            )
+        """The whole run may fill half the cache. That is seldom more than the start of the first layer's experts."""
+        budget = self._cache // 2 // (shape.target.rows * (shape.drafts + 1) * self._top_k)
+        self.model.kernels.enqueue(partial(self._aside, partial(self._warm, state, shape.target.rows, index, budget)))
 
     def finish(self) -> None:
-        if self._stream:  # a captured graph must end on one stream
+        """Call it after `start`, since a captured graph must end on one stream."""
+        if self._stream:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
 
-    def _aside(self, work: partial[None]) -> None:
+    def _aside(self, work: Callable[[], object]) -> None:
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
             with torch.cuda.stream(self._stream):
@@ -71,7 +69,14 @@ class ExpertPrefetcher:
                 self._running.result()  # raises what it raised
             self._running = self._thread.submit(work)
 
-    def _warm(self, state: State, rows: int, index: int, depth: int) -> None:
-        for layer, experts in zip(self._layers[:depth], self.predict(state, rows, index), strict=False):
+    def _warm(self, state: State, rows: int, index: int, budget: int) -> list[Tensor]:
+        """Read `budget` bytes for each guess, in the order in which the pass will. Returns a byte of each line."""
+        touched = []
+        for layer, experts in zip(self._layers, self.predict(state, rows, index), strict=True):
             for weight in (layer.gate_up, layer.down):
-                weight.values.view(torch.uint8).view(weight.experts, -1)[:, ::_LINE][experts]
+                if budget <= 0:
+                    return touched
+                stack = weight.values.view(torch.uint8).view(weight.experts, -1)
+                touched.append(stack[:, :budget:_LINE][experts])
+                budget -= stack.shape[1]
+        return touched

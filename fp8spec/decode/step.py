@@ -32,11 +32,11 @@ class Step:
     prefetcher: ExpertPrefetcher | None = None
 
     def draft(self, shape: StepShape) -> None:
-        prefetcher = self.prefetcher if shape.drafts else None
+        prefetcher, index = self.prefetcher if shape.drafts else None, None
         for index, _ in enumerate(self.drafter.propose(self.state, shape) if self.drafter else ()):
             if prefetcher:
                 prefetcher.start(self.state, shape, index)
-        if prefetcher:
+        if prefetcher and index is not None:
             prefetcher.finish()
 
     def verify(self, shape: StepShape) -> None:

@@ -35,7 +35,7 @@ class HeadSplit(Protocol):
     def winners(self, scores: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """From the best float32 score and int32 token of each tile, [samples, tiles], to each rank's, [samples, ranks].
 
-        Ties go to the earlier tile. Dead lines hold garbage.
+        Ties go to the earlier tile. Dead lines hold garbage. The results are contiguous.
         """
 
     def complete(self, logits: Tensor) -> None:

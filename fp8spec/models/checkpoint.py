@@ -15,6 +15,9 @@ from torch import Tensor
 from fp8spec.errors import Fp8SpecError
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "LICENSE*", "NOTICE*"]
+# Opening a shard parses its header, which lists thousands of a mixture's tensors. But while it is open, all that was
+# read from it stays resident. So it is kept for this many bytes.
+_KEPT_OPEN = 32 << 20
 
 
 def locate(model: str, revision: str | None = None, weights: bool = True) -> Path:
@@ -52,6 +55,8 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._open: dict[Path, Any] = {}  # at most one shard
+        self._bytes_read = 0  # since it was opened
 
     @cached_property
     def files(self) -> dict[str, Path]:
@@ -70,8 +75,13 @@ class Checkpoint:
         return files
 
     def read(self, name: str) -> Tensor:
-        """The tensor maps its file, so its memory is given back as soon as it is dropped."""
+        """The tensor maps its file, so its memory is given back soon after it is dropped."""
         if name not in self.files:
             raise Fp8SpecError(f"{self.folder} lacks the tensor {name}")
-        with safe_open(self.files[name], "pt") as shard:
-            return shard.get_tensor(name)
+        if (path := self.files[name]) not in self._open:
+            self._open, self._bytes_read = {path: safe_open(path, "pt")}, 0
+        tensor = self._open[path].get_tensor(name)
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read > _KEPT_OPEN:
+            self._open = {}
+        return tensor

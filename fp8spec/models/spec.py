@@ -69,6 +69,11 @@ class Mixture:
     intermediate: int
     layers: frozenset[int]
 
+    @property
+    def sparsity(self) -> float:
+        """The share of the experts that one token uses."""
+        return self.top_k / self.experts
+
     @staticmethod
     def parse(config: Any, module: str, gate_up: tuple[str, ...], down: tuple[str, ...]) -> "Mixture":
         step, dense = getattr(config, "decoder_sparse_step", 1), getattr(config, "mlp_only_layers", None) or ()
@@ -80,7 +85,9 @@ class Mixture:
             top_k=config.num_experts_per_tok,
             renormalize=getattr(config, "norm_topk_prob", True),
             intermediate=getattr(config, "moe_intermediate_size", config.intermediate_size),
-            layers=frozenset(i for i in range(config.num_hidden_layers) if i not in dense and (i + 1) % step == 0),
+            layers=frozenset(
+                i for i in range(config.num_hidden_layers) if i not in dense and (i + 1) % max(step, 1) == 0
+            ),
         )
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fp8spec.errors import Fp8SpecError
@@ -25,9 +25,11 @@ _WORTHWHILE = 1.2
 
 @dataclass(frozen=True)
 class Pairing:
-    cost: float  # of a draft step, as a share of a target step
+    cost: float  # the draft's bytes, as a share of the target's
     accepted: int
     drafted: int
+    in_experts: float = 0.0  # the share of the target's bytes that are experts
+    sparsity: float = 1.0  # the share of those that one token reads
 
     @property
     def acceptance(self) -> float:
@@ -35,7 +37,8 @@ class Pairing:
 
     def speedup(self, drafts: int) -> float:
         """Leviathan et al.: the tokens that a round yields over what it costs, if acceptances are independent."""
-        return sum(self.acceptance**i for i in range(drafts + 1)) / (1 + drafts * self.cost)
+        plain, verify = (1 - self.in_experts * (1 - self.sparsity) ** tokens for tokens in (1, drafts + 1))
+        return sum(self.acceptance**i for i in range(drafts + 1)) * plain / (verify + drafts * self.cost)
 
     def describe(self) -> list[str]:
         best = max(range(1, MAX_DRAFTS + 1), key=self.speedup)
@@ -48,13 +51,13 @@ class Pairing:
         if self.speedup(best) < _WORTHWHILE:
             lines.append(
                 "Warning: this pair is unlikely to pay. A draft from the target's family, a tenth to a twentieth of "
-                "its size, usually does best; `serve --spec-method ngram` needs none."
+                "what a token reads of it, usually does best; `serve --spec-method ngram` needs none."
             )
         return lines
 
 
-def measure_acceptance(folder: Path) -> tuple[int, int]:
-    """Drafts accepted and drafts made by the checkpoint's pair, on the kernels that serve."""
+def measure_acceptance(folder: Path, cost: float) -> Pairing:
+    """Try the checkpoint's pair on the kernels that serve."""
     from fp8spec.llm import LLM
 
     logging.getLogger("fp8spec").setLevel(logging.WARNING)  # this engine's memory plan says nothing about serving
@@ -80,4 +83,9 @@ def measure_acceptance(folder: Path) -> tuple[int, int]:
         engine.step()
     if not engine.stats.draft_tokens:
         raise Fp8SpecError("the model ended every answer before a token was drafted")
-    return engine.stats.accepted_tokens, engine.stats.draft_tokens
+    pairing = Pairing(cost, engine.stats.accepted_tokens, engine.stats.draft_tokens)
+    if (mixture := engine.setup.target.spec.mixture) is None:
+        return pairing
+    layers = [layer for layer in engine.runner.step.target.layers if layer.router]
+    experts = sum(layer.gate_up.values.nbytes + layer.down.values.nbytes for layer in layers)
+    return replace(pairing, in_experts=min(experts / engine.setup.target.weight_bytes, 1), sparsity=mixture.sparsity)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
@@ -39,6 +40,8 @@ class Replica:
         log.setLevel(logging.INFO)
         if ray.util.get_node_ip_address() == "127.0.0.1":
             _stay_on_loopback()
+        if gpus := ",".join(map(str, ray.get_gpu_ids())):  # Ray sets only one of these, and the other may override it
+            os.environ.update(HIP_VISIBLE_DEVICES=gpus, CUDA_VISIBLE_DEVICES=gpus)
         config = replace(config, seed=config.seed + rank)  # or unseeded requests would get the same samples from each
         try:
             self._worker = Worker(lambda: load_engine(config), options)

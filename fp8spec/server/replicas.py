@@ -97,6 +97,10 @@ def _start_private() -> None:
     no_dashboard = mock.patch("ray._private.node.Node.start_api_server")
     # The full agent takes jobs over HTTP, and on a busy host it can miss the fixed 15 s that the node waits for it.
     small_agent = mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError())
+    if torch.version.hip:  # Ray reads one of these, depending on whether it finds ROCm's management library
+        every = ",".join(map(str, range(torch.cuda.device_count())))
+        visible = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES") or every
+        os.environ.update(HIP_VISIBLE_DEVICES=visible, CUDA_VISIBLE_DEVICES=visible)
     with no_dashboard, small_agent:
         ray.init(
             "local",

@@ -36,7 +36,9 @@ def test_the_plan_is_what_gets_allocated(target, draft, caplog):
         assert model.layers[0].attention.cache.data_ptr() % (256 * 1024) == 0
         assert sum(layer.attention.cache.nbytes for layer in model.layers) == plan.parts[f"{role} KV pool"]
         held = [model.final_gain, model.layers[0].attention.rotary, model.embedding, model.head]
-        held += [part for layer in model.layers for name, part in vars(layer).items() if name not in ("attention", "router")]
+        held += [
+            part for layer in model.layers for name, part in vars(layer).items() if name not in ("attention", "router")
+        ]
         tensors = [t for part in held for t in ([part] if torch.is_tensor(part) else [part.values, part.scales])]
         assert sum(t.nbytes for t in tensors if t is not None) == pytest.approx(
             plan.parts[f"{role} weights"], rel=0.005

@@ -8,6 +8,7 @@ from support import generate
 from fp8spec import LLM, Fp8SpecError
 from fp8spec.decode import prefetch
 from fp8spec.kernels.cpu import CpuKernels
+from fp8spec.plan import Shape, StepShape
 
 SIZES = dict(model_type="qwen3_moe", num_experts=16, num_experts_per_tok=3, moe_intermediate_size=96)
 PROMPTS = ["the cat", "a longer one, that takes a few chunks to read " * 2, "b", "in the rain"]
@@ -36,7 +37,7 @@ def test_one_answer(mixture, blurred, params):
     assert layer.router.weight.scales is None and layer.gate_up.scales is not None
 
 
-def test_prefetch_warms_the_experts_that_a_repeated_run_needs(mixture, monkeypatch):
+def test_prefetch_guesses_the_experts_that_a_repeated_run_needs(mixture, monkeypatch):
     """The first layer's choice depends mostly on the token, so on text seen before most guesses are right."""
     speculation = dict(model=mixture, num_speculative_tokens=2, expert_prefetch=True)
     llm = LLM(mixture, speculative_config=speculation, enforce_eager=True)
@@ -63,6 +64,19 @@ def test_prefetch_warms_the_experts_that_a_repeated_run_needs(mixture, monkeypat
     hits, needed, warmed = torch.tensor([(len(a & b), len(a), len(b)) for a, b in steps]).sum(0)
     assert hits > 0.8 * needed and warmed < 0.55 * SIZES["num_experts"] * len(steps)
     assert llm.engine.stats.accepted_tokens
+
+
+@pytest.mark.parametrize("cache", [2**16, 2**21])
+def test_prefetch_reads_the_guessed_experts_until_half_the_cache_is_full(mixture, monkeypatch, cache):
+    monkeypatch.setattr(prefetch, "_CPU_CACHE", cache)
+    step = LLM(mixture, backend="reference", speculative_config=dict(expert_prefetch=True)).engine.runner.step
+    prefetcher, touched = step.prefetcher, []
+    step.target.layers[0].router.recent[:] = torch.tensor([7, 2, 11])
+    monkeypatch.setattr(prefetcher, "_aside", lambda work: touched.extend(work()))
+    prefetcher.start(step.state, StepShape(Shape(1, 4, 4, 4), None, drafts=3), 0)
+    assert 4 * 64 * sum(part.numel() for part in touched) == pytest.approx(cache / 2, rel=0.02)
+    stack = step.target.layers[0].gate_up.values.view(torch.uint8).view(16, -1)
+    assert touched[0].equal(stack[[7, 2, 11], ::64][:, : touched[0].shape[1]])
 
 
 def test_prefetch_is_refused_where_it_can_do_nothing(target, mixture):

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import tiny
 import torch
 from support import generate, kl, prompt_logits
 from typer.testing import CliRunner
@@ -43,6 +44,20 @@ def test_graphs_and_overlap_give_the_tokens_of_eager_plain_decoding(target, draf
     assert got == want
     assert fast.engine.stats.accepted_tokens > 0
     assert fast.engine.runner.graphs, "capture failed, and the steps ran eagerly"
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_mixture_with_prefetch_is_captured_on_each_rank(tmp_path, ranks):
+    if torch.cuda.device_count() < ranks:
+        pytest.skip("needs two GPUs")
+    model = tiny.write_model(tmp_path, model_type="mixtral", num_local_experts=8, num_experts_per_tok=2)
+    options = dict(SMALL, tensor_parallel_size=ranks)
+    want = generate(LLM(model, spec_method="none", enforce_eager=True, **options), ["a", "the cat"], max_tokens=40)
+    speculation = dict(model=model, num_speculative_tokens=3, expert_prefetch=True)
+    fast = LLM(model, speculative_config=speculation, **options)
+    assert generate(fast, ["a", "the cat"], max_tokens=40) == want
+    assert fast.engine.stats.accepted_tokens > 0
+    assert {name for name, _ in fast.engine.runner.graphs} == {"draft", "verify"}, "capture failed"
 
 
 def test_only_the_request_decides_its_answer(target, draft):

@@ -24,7 +24,7 @@ def test_the_command_needs_no_compiler_and_reports_on_the_pair(target, draft, tm
     assert [path.name for path in tmp_path.iterdir()] == ["my model"]
 
 
-def die(folder):
+def die(*_):
     os._exit(137)
 
 
@@ -39,6 +39,7 @@ def test_a_trial_that_dies_leaves_a_good_checkpoint(target, draft, tmp_path, mon
 
 def test_projection():
     assert Pairing(0.1, 50, 100).speedup(2) == pytest.approx((1 + 0.5 + 0.25) / 1.2)
+    assert Pairing(0.1, 100, 100, 0.8, 0.5).speedup(1) == pytest.approx(2 * 0.6 / (0.8 + 0.1))  # a mixture
     assert Pairing(0.1, 100, 100).speedup(4) == pytest.approx(5 / 1.4)
     assert "1.46x at draft length 2" in Pairing(0.1, 50, 100).describe()[1]
     for pair, warns in [(Pairing(0.1, 70, 100), False), (Pairing(0.1, 20, 100), True), (Pairing(0.7, 90, 100), True)]:
