@@ -8,6 +8,7 @@ import json
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 from client import read_prompts
@@ -15,7 +16,7 @@ from figures import describe_machine, save, subplots
 
 from fp8spec import LLM, SamplingParams
 from fp8spec.engine import Engine
-from fp8spec.microbench.bandwidth import read_bandwidth
+from fp8spec.microbench.bandwidth import SWEEP_BYTES, sweeper
 from fp8spec.models.loading import Source
 from fp8spec.plan import Limits, Row
 from fp8spec.request import Request, Stats
@@ -26,12 +27,15 @@ from fp8spec.scheduler.sequence import Sequence
 PARTS = ("verify", "draft", "host")
 
 
-def time_steps(engine: Engine, prompt: list[int], lengths: range, rounds: int) -> dict[int, dict[str, float]]:
+def time_steps(
+    engine: Engine, prompt: list[int], lengths: range, rounds: int, between: Callable[[], None] = lambda: None
+) -> dict[int, dict[str, float]]:
     """Median seconds by draft length. The lengths take turns, so that the machine's noise hits all alike."""
     control, seen, samples = engine.scheduler.draft_length, [], defaultdict(list)
     control.observe = lambda plan, results, timing: seen.append((plan.rows[0], results[0], timing))
     engine.add(Request("timed", prompt, SamplingParams(temperature=0, max_tokens=None, ignore_eos=True)))
     for step in range(2 * rounds * len(lengths)):
+        between()
         control.drafts, start = lengths[step // 2 % len(lengths)], time.perf_counter()
         engine.step()
         wall, (row, result, timing) = time.perf_counter() - start, seen[-1]
@@ -68,8 +72,16 @@ def main() -> None:
     target, draft = engine.setup.target, engine.setup.draft
     text = engine.tokenizer.encode("\n".join(prompt.text for prompt in read_prompts(args.prompts)[:30]))
     report = {"version": 1, "machine": describe_machine()}
-    steps = time_steps(engine, text[: args.context], range(6), 7)
-    bandwidth = max(report["machine"]["read_bytes_per_s"], read_bandwidth(engine.kernels))
+    sweep, rates = sweeper(engine.kernels), []
+
+    def time_sweep() -> None:  # between the steps, since a shared host's bandwidth changes by the second
+        start = time.perf_counter()
+        sweep()
+        rates.append(SWEEP_BYTES / (time.perf_counter() - start))
+
+    steps = time_steps(engine, text[: args.context], range(6), 15, time_sweep)
+    bandwidth = statistics.median(rates)
+    report["read_bytes_per_s"] = {"median": bandwidth, "least": min(rates), "best": max(rates)}
     turns = [time_steps(engine, text[: n * args.context], range(1), 5)[0]["verify"] for n in (1, 10) * 5]
     near, far = statistics.median(turns[::2]), statistics.median(turns[1::2])
 
