@@ -16,7 +16,7 @@ def describe_machine() -> dict[str, Any]:
 
 
 def subplots(count: int) -> Any:
-    return plt.subplots(1, count, figsize=(5.5 * count, 3.8), layout="constrained")[1]
+    return plt.subplots(1, count, figsize=(6.5 * count, 3.8), layout="constrained")[1]
 
 
 def bars(axes: Any, series: dict[str, dict[str, float]]) -> None:
@@ -27,7 +27,7 @@ def bars(axes: Any, series: dict[str, dict[str, float]]) -> None:
         axes.bar(places, list(values.values()), width, label=name)
     axes.set_xticks(range(len(groups)), groups, fontsize=8)
     axes.margins(y=0.3)
-    axes.legend(ncols=3, fontsize=8)
+    axes.legend(ncols=2 if len(series) == 4 else 3, fontsize=8)
 
 
 def save(path: Path) -> None:

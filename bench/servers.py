@@ -1,4 +1,4 @@
-"""Time several OpenAI-compatible servers in one run, in alternating order. Writes servers.json and servers.png.
+"""Time several OpenAI-compatible servers in one run, in alternating order. Writes servers.json and plots.
 
     python bench/servers.py --prompts spec_bench.jsonl --output results \\
         --server 'fp8spec=fp8spec serve smollm-fp8 --port {port}' --server 'peer=vllm serve ... --port {port}'
@@ -108,17 +108,21 @@ def summarize(found: dict, repeats: int) -> dict:
     return summary
 
 
-def plot(summary: dict, path: Path) -> None:
-    left, right = subplots(2)
-    bars(left, {server: line["by_group"] for server, line in summary.get("greedy", {}).items()})
-    left.set(title="Greedy decoding, one client", ylabel="tokens/s")
-    for server, runs in summary["load"].items():
-        right.plot([run["output_tps"] for run in runs], [run["ms_per_token"] for run in runs], "o-", label=server)
-        for run in runs:
-            right.annotate(f" {run['clients']}", (run["output_tps"], run["ms_per_token"]))
-    right.set(title="As clients rise", xlabel="output tokens/s, prompts included", ylabel="ms a token, for one client")
-    right.legend()
-    save(path)
+def plot(summary: dict, folder: Path) -> None:
+    if "greedy" in summary:
+        bars(axes := subplots(1), {server: line["by_group"] for server, line in summary["greedy"].items()})
+        axes.set(title="Greedy decoding, one client", ylabel="tokens/s")
+        save(folder / "groups.png")
+    if summary["load"]:
+        axes = subplots(1)
+        for server, runs in summary["load"].items():
+            points = [(run["output_tps"], run["ms_per_token"]) for run in runs]
+            axes.plot(*zip(*points, strict=True), "o-", label=server)
+            for run, point in zip(runs, points, strict=True):
+                axes.annotate(f" {run['clients']}", point)
+        axes.set(title="As clients rise", xlabel="output tokens/s, prompts included", ylabel="ms a token, for a client")
+        axes.legend()
+        save(folder / "load.png")
 
 
 def main() -> None:
@@ -148,7 +152,7 @@ def main() -> None:
             report["summary"] = summarize(found, args.repeats)
             report["replies"] = {n: {s: list(map(asdict, r)) for s, r in found[n].items()} for n in MEASURES[:2]}
             (args.output / "servers.json").write_text(json.dumps(report, indent=1))
-    plot(report["summary"], args.output / "servers.png")
+    plot(report["summary"], args.output)
     print(json.dumps({key: value for key, value in report.items() if key != "replies"}, indent=1))
 
 
