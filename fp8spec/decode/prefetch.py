@@ -71,7 +71,7 @@ class ExpertPrefetcher:
 
     def _warm(self, state: State, rows: int, index: int, budget: int) -> list[Tensor]:
         """Read `budget` bytes for each guess, in the order in which the pass will. Returns a byte of each line."""
-        touched = []
+        touched: list[Tensor] = []
         for layer, experts in zip(self._layers, self.predict(state, rows, index), strict=True):
             for weight in (layer.gate_up, layer.down):
                 if budget <= 0:
