@@ -233,7 +233,8 @@ def _recovery(
     scores = {"baseline": float(aggregate(b)), "candidate": float(aggregate(c))}
     if aggregate is mean and rising and all(0 <= score <= 1 for score in b + c):
         chance = np.mean([answer.choices and 1 / answer.choices for answer in before])
-        at_chance = bool(stats.share(b, np.ones(len(b)), confidence).low <= chance)
+        # A free answer's chance is 0, which Wilson's interval leaves behind after one lucky item. Student's takes four.
+        at_chance = bool((stats.share if chance else stats.mean)(b, np.ones(len(b)), confidence).low <= chance)
         change = np.subtract(c, b, dtype=float)
         return scores | {"interval": stats.recovery(c, b, confidence), "at_chance": at_chance}, change
     interval = stats.corpus_ratio(*((c, b) if rising else (b, c)), aggregate, confidence)

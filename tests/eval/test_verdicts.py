@@ -5,6 +5,7 @@ import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -210,6 +211,14 @@ def relabel(judge, data, rows, target):
         right |= {item["item"]: label for item in report["items"]["choose"] if item["baseline"]}
     lines = [json.dumps(row | {"label": right[i]}) for i, row in enumerate(rows)]
     (data / "choose/test.jsonl").write_text("\ufeff" + "\r\n".join(lines) + "\r\n\r\n")
+
+
+@pytest.mark.parametrize("right, at_chance", [(0, True), (1, True), (10, False)])
+def test_a_lucky_free_answer_is_not_above_chance(right, at_chance):
+    task = SimpleNamespace(aggregation=lambda: {"exact_match": tasks.mean}, higher_is_better=dict)
+    answers = [tasks._Answer(float(i < right), "", "", choices=0) for i in range(150)]
+    fields, _ = tasks._recovery(SimpleNamespace(task=task, metric="exact_match"), answers, answers, 0.95)
+    assert fields["at_chance"] == at_chance
 
 
 def test_tasks(judge, data, rows, target, fp8):
