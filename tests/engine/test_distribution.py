@@ -101,11 +101,11 @@ def plant(llm, fault):
     kernels, state = llm.engine.kernels, llm.engine.runner.step.state
     sample = kernels.sample
 
-    def spoiled(x, head, _, batch):
+    def spoiled(x, head, _, batch, split=None):
         knobs = state.knobs.clone()
         if not batch.draft:
             fault(state, batch.spans[batch.spans[:, 1] > 0, 0].long())
-        sample(x, head, state, batch)
+        sample(x, head, state, batch, split)
         state.knobs.copy_(knobs)
 
     kernels.sample = spoiled

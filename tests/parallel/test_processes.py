@@ -96,8 +96,10 @@ def test_two_processes_keep_in_step_until_the_llm_is_dropped(target, draft, star
         return execute(order)
 
     runner.execute = interrupt
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     with pytest.raises(KeyboardInterrupt):
         generate(llm, "hello")
+    signal.signal(signal.SIGINT, handler)
     del runner.execute
     assert generate(llm, "hello") == expected
 

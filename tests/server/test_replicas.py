@@ -164,7 +164,8 @@ def test_a_dead_engine_fails_the_health_check(tokenizer, monkeypatch):
     engine = ScriptedEngine(tokenizer)
     engine.before_step = lambda: 1 / 0
     monkeypatch.setattr(replica.serve, "get_replica_context", lambda: SimpleNamespace(rank=SimpleNamespace(rank=0)))
-    monkeypatch.setattr(replica.ray.util, "get_node_ip_address", lambda: "node")
+    node = SimpleNamespace(util=SimpleNamespace(get_node_ip_address=lambda: "node"), get_gpu_ids=list)
+    monkeypatch.setattr(replica, "ray", node)  # all of it, since a real call would start a cluster
     monkeypatch.setattr(replica, "load_engine", lambda config: engine)
     monkeypatch.setattr(replica, "calm_collector", lambda: None)
     monkeypatch.setattr(replica, "log", replica.log.getChild("test"))
