@@ -10,4 +10,4 @@ tasks:
   - hellaswag
   - piqa
   - winogrande
-  - {name: gsm8k, filter: flexible-extract, shots: 0, max_tokens: 96}
+  - {name: gsm8k, filter: flexible-extract, shots: 1, max_tokens: 128}  # with no example, answers run past the limit
