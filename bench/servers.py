@@ -21,11 +21,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import psutil
 from client import Prompt, Reply, ask, ask_together, decode_rate, prompt_rate, read_prompts
 from figures import bars, describe_machine, save, subplots
 
 MEASURES = ("greedy", "sampled", "load")
+LONGEST_START = 3600  # seconds
 
 
 class Server:
@@ -34,7 +36,10 @@ class Server:
             self.name, self.port = name, probe.getsockname()[1]
         start, words = time.perf_counter(), shlex.split(command.replace("{port}", str(self.port)))
         with log.open("w") as sink:
-            self.process = subprocess.Popen(words, stdout=sink, stderr=sink, start_new_session=True)
+            try:
+                self.process = subprocess.Popen(words, stdout=sink, stderr=sink, start_new_session=True)
+            except OSError as error:
+                raise SystemExit(f"cannot start {name}: {error}") from None
         cleanup.callback(self._signal, signal.SIGKILL)
         while True:
             with suppress(OSError):
@@ -42,6 +47,8 @@ class Server:
                 break
             if self.process.poll() is not None:
                 raise SystemExit(f"{name} exited; see {log}")
+            if time.perf_counter() - start > LONGEST_START:
+                raise SystemExit(f"{name} never answered on port {self.port}; see {log}")
             time.sleep(0.25)
         self.start_seconds = time.perf_counter() - start
         ask(self.port, Prompt("", "Describe a harbour at dawn."), 32)
@@ -83,7 +90,7 @@ def measure(servers: list[Server], prompts: list[Prompt], args: argparse.Namespa
         for replies, port in each("sampled"):  # only decoding is read from this, so here the cache may help
             replies.append(ask(port, prompt, args.tokens, 0.7, 0.9))
         yield
-    for clients in args.clients:
+    for clients in args.clients * args.repeats:
         batch = [next(short) for _ in range(clients)]
         for runs, port in each("load"):
             replies, wall = ask_together(port, batch, args.tokens)
@@ -92,13 +99,22 @@ def measure(servers: list[Server], prompts: list[Prompt], args: argparse.Namespa
         yield
 
 
+def rounds(replies: list[Reply], count: int) -> list[list[Reply]]:
+    """Deals each group's replies out in turn, so that the rounds have the same mix of groups."""
+    dealt, seen = defaultdict(list), Counter()
+    for reply in replies:
+        dealt[seen[reply.group] % count].append(reply)
+        seen[reply.group] += 1
+    return list(dealt.values())
+
+
 def summarize(found: dict, repeats: int) -> dict:
-    """Each rate over all prompts, its ratio, and the ratio's range over `repeats` equal shares of the prompts."""
+    """Each rate over all prompts, its ratio, and the ratio's range over up to `repeats` rounds of the prompts."""
     summary: dict = {"load": found["load"]}
     for name, rate in (("greedy", decode_rate), ("sampled", decode_rate), ("prompt", prompt_rate)):
         ours: list[Reply] = next(iter(found[name].values()), [])
         for server, replies in found[name].items():
-            shares = [rate(ours[i::repeats]) / rate(replies[i::repeats]) for i in range(min(repeats, len(replies)))]
+            shares = [rate(a) / rate(b) for a, b in zip(rounds(ours, repeats), rounds(replies, repeats), strict=True)]
             line = {"tps": rate(replies), "ratio": rate(ours) / rate(replies), "range": [min(shares), max(shares)]}
             line["by_group"] = {
                 g: rate([r for r in replies if r.group == g]) for g in sorted({r.group for r in replies})
@@ -116,16 +132,20 @@ def plot(summary: dict, folder: Path) -> None:
     if summary["load"]:
         axes = subplots(1)
         for server, runs in summary["load"].items():
-            points = [(run["output_tps"], run["ms_per_token"]) for run in runs]
-            axes.plot(*zip(*points, strict=True), "o-", label=server)
-            for run, point in zip(runs, points, strict=True):
-                axes.annotate(f" {run['clients']}", point)
+            points = defaultdict(list)
+            for run in runs:
+                points[run["clients"]].append((run["output_tps"], run["ms_per_token"]))
+            means = {clients: np.mean(repeats, 0) for clients, repeats in points.items()}
+            (line,) = axes.plot(*zip(*means.values(), strict=True), label=server)
+            for clients, mean in means.items():
+                axes.scatter(*zip(*points[clients], strict=True), color=line.get_color())
+                axes.annotate(f" {clients}", mean)
         axes.set(title="As clients rise", xlabel="output tokens/s, prompts included", ylabel="ms a token, for a client")
         axes.legend()
         save(folder / "load.png")
 
 
-def main() -> None:
+def parse() -> tuple[argparse.Namespace, list[Prompt], dict[str, str]]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--server", action="append", required=True, metavar="NAME=COMMAND")
     parser.add_argument("--skip", action="append", default=[], metavar=f"NAME:{'|'.join(MEASURES)}")
@@ -135,11 +155,29 @@ def main() -> None:
     parser.add_argument("--longest", type=int, default=600, help="characters; longer ones time prompt processing")
     parser.add_argument("--clients", type=int, nargs="*", default=[1, 4, 16])
     parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=3, help="of each load; one client's prompts form as many rounds")
     args = parser.parse_args()
-    prompts, commands = read_prompts(args.prompts), dict(server.split("=", 1) for server in args.server)
-    if (short := sum(len(prompt.text) <= args.longest for prompt in prompts[args.count :])) < sum(args.clients):
-        parser.error(f"the clients need {sum(args.clients)} short prompts after the first {args.count}, not {short}")
+    prompts, commands = read_prompts(args.prompts), {}
+    for name, _, command in (server.partition("=") for server in args.server):
+        if "{port}" not in command or "/" in name or name in commands:
+            parser.error(f"--server {name}: give NAME=COMMAND, with a new name without / and {{port}} in the command")
+        commands[name] = command
+    if unknown := set(args.skip) - {f"{name}:{measure}" for name in commands for measure in MEASURES}:
+        parser.error(f"--skip {min(unknown)} names no server's measure")
+    for measure in MEASURES[:2]:
+        first, *others = (f"{name}:{measure}" in args.skip for name in commands)
+        if first and not all(others):
+            parser.error(f"the first server cannot skip {measure}, since the ratios are to it")
+    if args.repeats < 1 or not (args.count or args.clients):
+        parser.error("nothing to time: --repeats, and --count or --clients, must be above 0")
+    needed = sum(args.clients) * args.repeats
+    if (short := sum(len(prompt.text) <= args.longest for prompt in prompts[args.count :])) < needed:
+        parser.error(f"the clients need {needed} short prompts after the first {args.count}, not {short}")
+    return args, prompts, commands
+
+
+def main() -> None:
+    args, prompts, commands = parse()
     args.output.mkdir(parents=True, exist_ok=True)
     report = {"version": 1, "machine": describe_machine(), "commands": commands}
     found: dict = defaultdict(lambda: defaultdict(list))
