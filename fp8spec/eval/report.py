@@ -99,11 +99,15 @@ def remarks(report: dict[str, Any]) -> list[str]:
         elif row["status"] == INCONCLUSIVE and (more := row["more_items"]):
             short = row["items"] + more > row.get("available", math.inf)
             beyond = f", but the data set has only {row['available']:,} in all" if short else ""
-            lines.append(f"{row['name']}: about {more:,} more {row['unit']} would decide{beyond}.")
+            amount = f"about {more:,}" if more > 1 else "a few"
+            lines.append(f"{row['name']}: {amount} more {row['unit']} would decide{beyond}.")
         elif row["status"] == INCONCLUSIVE:
             lines.append(f"{row['name']}: the estimate does not say how many more {row['unit']} would decide.")
     if all(row["status"] == UNGATED for row in report["measures"]):
-        lines.append("Nothing was gated, so nothing is shown.")
+        lines.append("Nothing was gated, so this run proves nothing.")
+    names = {row["name"] for row in report["measures"]}
+    if "KL, short" in names and "KL, long" not in names:
+        lines.append("No text reaches `long_from`, so long positions were not checked.")
     if report["truncated"]:
         lines.append(f"Items truncated, alike on both sides: {report['truncated']:,}.")
     return lines

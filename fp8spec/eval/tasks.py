@@ -132,14 +132,21 @@ def _prepare(
     order = list(range(len(task.eval_docs)))
     random.Random(0).shuffle(order)
     documents, sides = sorted(order[:limit]), []
+    # Examples come from one random stream, so an item keeps its own only if all items draw theirs.
+    drawn = bool(limit and task.config.num_fewshot)
+    places = {document: place for place, document in enumerate(documents)}
     for encoder in (replace(encoder, max_tokens=options.max_tokens) for encoder in encoders):
         task.set_fewshot_seed(1234)  # lm-eval's default
         task.build_all_requests(
-            samples=documents if limit else None,
+            samples=documents if limit and not drawn else None,
             apply_chat_template=chat,
             fewshot_as_multiturn=chat,
             chat_template=encoder.chat if chat else None,
         )
+        if drawn:
+            task._instances = [request for request in task.instances if request.doc_id in places]
+            for request in task.instances:
+                request.doc_id = places[request.doc_id]
         sides.append(
             [[encoder.encode(r, documents[r.doc_id] << 16 | i) for i in range(r.repeats)] for r in task.instances]
         )

@@ -243,9 +243,22 @@ def test_tasks(judge, data, rows, target, fp8):
     assert report["worst"][0]["prompt"].startswith("Q: ")
 
 
-def test_a_shared_start_counts_once(judge, tmp_path):
+def test_an_item_keeps_its_examples_under_any_limit(data, target):
+    suite = read_suite(write_suite(data, tasks=[dict(name="write.yaml", shots=1)]))
+    encoder = run.Encoder(run.Tokenizer(target), 1000)
+
+    def prompts(limit):
+        (task,) = tasks.prepare(suite, data, limit, (encoder, encoder))
+        return {task.documents[request.doc_id]: request.args[0] for request in task.task.instances}
+
+    few, whole = prompts(5), prompts(None)
+    assert len(few) == 5 and few.items() < whole.items() and all("\n\n" in prompt for prompt in few.values())
+
+
+def test_a_short_text_whose_passages_share_a_start(judge, tmp_path):
     (tmp_path / "text.json").write_text(json.dumps(["1" * 40 + "2" * 10, "1" * 40 + "3" * 10, "1" * 20]))
-    blocks = judge(text=dict(source="text.json"))["items"]["text"]
+    blocks = judge(text=dict(source="text.json", long_from=80))["items"]["text"]
+    assert "long positions were not checked" in (tmp_path / "out/report.html").read_text()
     assert [(b["passage"], b["position"], b["tokens"]) for b in blocks] == [(0, 0, 32), (0, 32, 17), (1, 40, 9)]
 
 
