@@ -10,4 +10,5 @@ tasks:
   - hellaswag
   - piqa
   - winogrande
-  - {name: gsm8k, filter: flexible-extract, shots: 1, max_tokens: 128}  # with no example, answers run past the limit
+  # Only to show that it runs: generating is slow on a CPU, and without `chat` these models often answer nothing.
+  - {name: gsm8k, filter: flexible-extract, shots: 1, max_tokens: 128, limit: 4}
