@@ -35,6 +35,20 @@ def check_wide_bounds(kernels: Kernels, design: Design, length: int, spare: int)
     _compare("within wide bounds", wide, tight)
 
 
+def check_range_of_queries(kernels: Kernels) -> None:
+    """A power of two may move between Q and the softmax's scale, even one that takes Q beyond float16's range."""
+    scene = Scene(kernels, Design(), [_subject(70, 4)])
+    model, state, results = Model(scene), scene.state, []
+    batch = kernels.arrange(state, scene.plan())
+    residual = kernels.embed(model.table, batch.tokens)
+    for factor in (1.0, 2.0**20, 2.0**-20):
+        x = kernels.add_rms_norm(residual, None, model.norm_weights[0], 1e-5, model.qkv, batch.tokens)
+        q = kernels.rope(kernels.linear(x, model.qkv, batch.tokens), model.attention, state, batch)
+        layer = replace(model.attention, softmax_scale=0.125 / factor)
+        results.append(on_host(kernels.attend(q.mul_(factor), layer, state, batch, model.out).values[:4]))
+        same(f"attention with Q times {factor:g}", results[-1], results[0])
+
+
 def check_far_pages(kernels: Kernels) -> None:
     """Pages more than 2**31 values into the pool, where a 32-bit offset wraps. It touches little of its 4 GiB."""
     close = Design()

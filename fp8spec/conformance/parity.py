@@ -6,7 +6,7 @@ from functools import partial
 
 from fp8spec.conformance.compare import Mismatch, require
 from fp8spec.conformance.drafting import check_context, check_lookup, check_markov, check_mix, check_speculation
-from fp8spec.conformance.invariance import check_invariance, check_replay, check_wide_bounds
+from fp8spec.conformance.invariance import check_invariance, check_range_of_queries, check_replay, check_wide_bounds
 from fp8spec.conformance.scene import BLANK, POISON, Design, Model, Scene, Sequence
 from fp8spec.conformance.split_head import check_shares, check_split_head
 from fp8spec.conformance.twin import Twin
@@ -377,6 +377,7 @@ CASES: dict[str, Callable[[Kernels], object]] = {
     "drafts: context from taps": partial(check_context, replace(DEEP, update_scale=0.7), [*ENDINGS[:4], *RAGGED[2:5]]),
     "replay: a recorded step follows the tables": partial(check_replay, design=SMALL),
     "replay: a recorded step follows the router": partial(check_replay, design=MIXTURE),
+    "invariance: range of queries": check_range_of_queries,
     "invariance: FP8": partial(check_invariance, design=replace(DEEP, heads=3), length=524, fresh=24),
     "invariance: BF16 in a window": partial(check_invariance, design=replace(BF16, window=40), length=80, fresh=72),
     "invariance: FP8 products and head": partial(check_invariance, design=ALL_FP8, length=1030, fresh=12),

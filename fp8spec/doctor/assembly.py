@@ -23,8 +23,11 @@ class Facts:
 
     @property
     def order(self) -> tuple[object, ...]:
-        """All that the compiler chooses about the order of a product's sums."""
-        return self.matrix, self.operand_widths
+        """All that the compiler chooses about the order of a product's sums.
+
+        On 16-bit operands, an H100's `mma` and `wgmma` give the same bits.
+        """
+        return {re.sub(r"^wgmma(?=\.k16)", "mma", name) for name in self.matrix}, self.operand_widths
 
     def multiplies(self, operands: str) -> bool:
         """Whether all the matrix instructions take "fp8", or "int8"."""

@@ -34,6 +34,10 @@ class Variant:
         return "fp8" if arguments["FP8_PRODUCTS"] else "bf16"
 
     @property
+    def reads_pairs(self) -> bool:
+        return self.launch.name == "attend" and self.launch.arguments["k_cache"].dtype == torch.int16
+
+    @property
     def kernel(self) -> str:
         arguments = self.launch.arguments
         words = [self.launch.name]
@@ -96,7 +100,8 @@ def violations(target: str, variants: list[Variant]) -> list[str]:
         }
         if variant.launch.name in _MATRIX_KERNELS:
             other = first_seen.setdefault((variant.kernel, variant.shape), variant)
-            native = variant.operands == "int8" or (variant.operands == "fp8" and TARGETS[target].multiplies_fp8)
+            widened = not TARGETS[target].multiplies_fp8 or variant.reads_pairs
+            native = variant.operands == "int8" or (variant.operands == "fp8" and not widened)
             widens = native and not facts.multiplies(variant.operands)
             rules |= {
                 "uses no matrix instruction": not facts.matrix,

@@ -35,6 +35,7 @@ def install():
     _patch_language_once()
     _speed_up_xor_sums()
     _serve_the_triton_back_end()
+    _stand_in_for_assembly()
 
 
 def _serve_the_triton_back_end():
@@ -43,6 +44,17 @@ def _serve_the_triton_back_end():
     from fp8spec.kernels.triton.backend import TritonKernels
 
     select._triton = lambda: TritonKernels("gfx942", "cpu")
+
+
+def _stand_in_for_assembly():
+    """It cannot run sm_90's widening of pairs, which only `tests/gpu` checks."""
+    from fp8spec.kernels.triton import attention
+
+    def widen_pairs(pairs):
+        halves = pairs.to(tl.int8), (pairs >> 8).to(tl.int8)
+        return [half.to(tl.float8e4nv, bitcast=True).to(tl.float16) for half in halves]
+
+    attention._widen_pairs = widen_pairs
 
 
 def _wraps(owner, *names):
@@ -163,6 +175,10 @@ def _speed_up_xor_sums():
 
 def _fill_gaps_of_3_6():
     tl.tensor.__index__ = lambda self: self.handle.data.item()  # numpy 2.4 refuses its int() of an array
+
+    @_wraps(InterpreterBuilder, "create_fma")
+    def fma(original, self, x, y, z):
+        return _narrow(x.data.astype(np.float64) * y.data + z.data, z.dtype.scalar)  # as shipped, it rounds twice
 
     @_wraps(tl.dtype, "to_ir")
     def to_ir(original, self, builder):

@@ -6,14 +6,27 @@ segments even and their scratch bounded at any length. Each segment has its own 
 
 A *short* row, such as a decoding one, has at most SHORT tokens, all before the pass's token `edge`. One launch takes
 the short rows, and deals their segments to several programs. Another takes the rest, in tiles that suit them.
+
+On sm_90 an FP8 cache comes as int16, each a *pair* of features, because its loads from shared memory cannot transpose
+bytes. Even and odd features are multiplied apart, in float16, to which it widens FP8 in one instruction.
 """
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 from fp8spec.kernels.reference.backend import PROBABILITY_SCALE
 from fp8spec.kernels.triton.columns import Item, Span
-from fp8spec.kernels.triton.numerics import INF, dynamic_scale, fp8_limit, largest_magnitude, store_input, to_fp8, widen
+from fp8spec.kernels.triton.numerics import (
+    INF,
+    divide,
+    dynamic_scale,
+    fp8_limit,
+    largest_magnitude,
+    store_input,
+    to_fp8,
+    widen,
+)
 
 KEYS = tl.constexpr(64)  # in a tile
 RUN = tl.constexpr(4)  # tiles in a run
@@ -21,6 +34,7 @@ SEGMENTS = tl.constexpr(32)
 SHORT = tl.constexpr(32)
 _EMPTY = tl.constexpr(-1e30)  # the maximum of no scores; finite, so that differences are never NaN
 _FN_PROBABILITY_SCALE = tl.constexpr(PROBABILITY_SCALE)
+_HALF_PEAK = tl.constexpr(2.0**14)  # scaled to this peak, BF16 values down to 2**-31 of it are exact in float16
 
 
 @triton.jit
@@ -45,8 +59,58 @@ def _merge(peak, mass, acc, other_peak, other_mass, other_acc):
 
 @triton.jit
 def _through_fp8(x):
-    """FP8 products, for a GPU that has none: the same rounding, and no gain."""
+    """FP8 products, where the cache is widened all the same: the same rounding, and no gain."""
     return widen(to_fp8(x, tl.float8e4nv).to(tl.uint8, bitcast=True), tl.float16)
+
+
+@triton.jit
+def _round_queries(q, scale, cache: tl.constexpr, FP8_PRODUCTS: tl.constexpr):
+    """Q in the type of the products, and what turns those into scores."""
+    wide = q.to(tl.float32)
+    peaks = largest_magnitude(wide, 1)[:, None]
+    if FP8_PRODUCTS:
+        q_scales = dynamic_scale(peaks, cache)
+        q = to_fp8(divide(wide, q_scales), cache) if cache.is_fp8() else _through_fp8(divide(wide, q_scales))
+        scale *= q_scales
+    elif cache == tl.int16:  # a power of two brings Q into float16's range, and rounds nothing
+        powers = (peaks.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        q_scales = tl.maximum(powers, 2.0**-64) * (1 / _HALF_PEAK)
+        q = (wide * tl.div_rn(1.0, q_scales)).to(tl.float16)
+        scale *= q_scales
+    return q, scale
+
+
+@triton.jit
+def _round_probabilities(weights, dtype: tl.constexpr, FP8_PRODUCTS: tl.constexpr):
+    """To FP8 or BF16, held in `dtype`. Their scale is the mass's too, so it cancels."""
+    if dtype.is_fp8():
+        weights *= _FN_PROBABILITY_SCALE * fp8_limit(dtype) / fp8_limit(tl.float8e4nv)
+    elif FP8_PRODUCTS:
+        weights = _through_fp8(weights * _FN_PROBABILITY_SCALE)
+    elif dtype == tl.float16:  # Veltkamp's split, since a cast to BF16 and back is slow
+        coarse = weights * (_HALF_PEAK * (2**16 + 1))
+        weights = coarse + (weights * _HALF_PEAK - coarse)
+    return weights.to(dtype)
+
+
+@triton.jit
+def _widen_pairs(pairs):
+    """The even features, and the odd ones. Written with casts, this takes four times the instructions."""
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .b32 sorted;
+        .reg .b16 even, odd;
+        prmt.b32 sorted, $2, 0, 0x3120;
+        mov.b32 {even, odd}, sorted;
+        cvt.rn.f16x2.e4m3x2 $0, even;
+        cvt.rn.f16x2.e4m3x2 $1, odd;
+        }""",
+        "=r,=r,r",
+        [pairs],
+        dtype=(tl.float16, tl.float16),
+        is_pure=True,
+        pack=2,
+    )
 
 
 @triton.jit
@@ -54,9 +118,7 @@ def _segment(
     q,
     scale,
     positions,
-    k_cache,
-    v_cache,
-    pages,
+    cache,
     lowest,
     last,
     segment,
@@ -64,16 +126,23 @@ def _segment(
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,
     CAUSAL: tl.constexpr,
+    FP8_PRODUCTS: tl.constexpr,
     CACHE: tl.constexpr,
 ):
     """Softmax over one segment's keys from `lowest` to `last`: its maximum, its mass and its weighted values."""
+    k_cache, v_cache, pages = cache
     ROWS: tl.constexpr = q.shape[0]
-    D: tl.constexpr = q.shape[1]
+    PAIRS: tl.constexpr = k_cache.dtype.element_ty == tl.int16
+    D: tl.constexpr = q.shape[1] // 2 if PAIRS else q.shape[1]  # elements of a cached key
     peak = tl.full((ROWS,), _EMPTY, tl.float32)
     acc = tl.full((ROWS, D), 0.0, tl.float32)
+    if PAIRS:
+        q, odd_q = q.reshape(ROWS, D, 2).split()
+        odd_acc = acc
     # The order of `tl.sum` would follow the tile's height. That of a product with ones is the instruction's own.
-    mass = tl.full((ROWS, 16), 0.0, tl.float32)
-    ones = tl.full((KEYS, 16), 1.0, tl.float32).to(q.dtype)
+    NARROWEST: tl.constexpr = 8 if is_cuda() else 16
+    mass = tl.full((ROWS, NARROWEST), 0.0, tl.float32)
+    ones = tl.full((KEYS, NARROWEST), 1.0, tl.float32).to(q.dtype)
     for index in range(_tiles_before(lowest // KEYS, segment), _tiles_before(last // KEYS + 1, segment)):
         start = (index + (index // RUN * (SEGMENTS - 1) + segment) * RUN) * KEYS
         keys = start + tl.arange(0, KEYS)
@@ -91,18 +160,24 @@ def _segment(
         seen = keys[None, :] <= (positions if CAUSAL else tl.maximum(positions, last))[:, None]
         if WINDOW:
             seen &= keys[None, :] > positions[:, None] - WINDOW
-        scores = tl.where(seen, tl.dot(q, widen(k.T, q.dtype)) * scale, -INF)
+        if PAIRS:
+            k, odd_k = _widen_pairs(k.T)
+            products = tl.dot(odd_q, odd_k, tl.dot(q, k))
+        else:
+            products = tl.dot(q, widen(k.T, q.dtype))
+        scores = tl.where(seen, products * scale, -INF)
         # A whole-number maximum makes every rescaling a power of two.
         higher = tl.maximum(peak, tl.ceil(tl.max(scores, 1)))
         weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)[:, None]
         peak = higher
-        if q.dtype.is_fp8():
-            weights *= _FN_PROBABILITY_SCALE * fp8_limit(q.dtype) / fp8_limit(tl.float8e4nv)
-        if q.dtype == tl.float16:  # it holds FP8 values
-            weights = _through_fp8(weights * _FN_PROBABILITY_SCALE)
-        rounded = weights.to(q.dtype)
-        acc = tl.dot(rounded, widen(v, q.dtype), acc * decay, max_num_imprecise_acc=KEYS)
-        mass = tl.dot(rounded, ones, mass * decay, max_num_imprecise_acc=KEYS)
+        rounded = _round_probabilities(weights, q.dtype, FP8_PRODUCTS)
+        if PAIRS:
+            v, odd_v = _widen_pairs(v)
+            odd_acc = tl.dot(rounded, odd_v, odd_acc * decay)
+        acc = tl.dot(rounded, widen(v, q.dtype), acc * decay)
+        mass = tl.dot(rounded, ones, mass * decay)
+    if PAIRS:
+        acc = tl.interleave(acc, odd_acc)
     return peak, tl.max(mass, 1), acc
 
 
@@ -140,10 +215,12 @@ def attend(
     In the scratch, a split token has a line for each segment. The other tokens have one each, from line `whole` on.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
+    PAIRS: tl.constexpr = k_cache.dtype.element_ty == tl.int16
     kv_head, tile = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS  # with 8 KV heads, an XCD has one each
     # Each row's first tile has a program. Cut the pass's pairs into blocks of ROWS: at most one further tile starts
     # in each, and it belongs to the row that holds the block's first pair. So no program searches for its row.
-    row, block = tile, (tile - rows) * ROWS
+    # The blocks go from the last to the first, so that those with the most keys do not finish alone.
+    row, block = tile, tl.where(tile < rows, -1, tl.num_programs(0) // KV_HEADS - 1 - tile) * ROWS
     if block >= 0:
         if block >= tl.load(count) * GROUP:
             return
@@ -160,25 +237,20 @@ def attend(
     pair = tl.minimum(offset + tl.arange(0, ROWS), pairs - 1)
     token, head, d = pair // GROUP, kv_head * GROUP + pair % GROUP, tl.arange(0, D)[None, :]
     queries = tl.load(q + start.to(tl.int64) * (HEADS * D) + ((token * HEADS + head)[:, None] * D + d))
-    if FP8_PRODUCTS:
-        wide = queries.to(tl.float32)
-        q_scales = dynamic_scale(largest_magnitude(wide, 1), k_cache.dtype.element_ty)[:, None]
-        if k_cache.dtype.element_ty == tl.uint8:
-            queries = _through_fp8(tl.div_rn(wide, q_scales))
-        else:
-            queries = to_fp8(tl.div_rn(wide, q_scales), k_cache.dtype.element_ty)
-        scale = q_scales * scale
-    k_cache += kv_head * (PAGE * D)
-    v_cache += kv_head * (PAGE * D)
+    queries, scale = _round_queries(queries, scale, k_cache.dtype.element_ty, FP8_PRODUCTS)
+    HEAD_STRIDE: tl.constexpr = PAGE * D // 2 if PAIRS else PAGE * D
+    k_cache += kv_head * HEAD_STRIDE
+    v_cache += kv_head * HEAD_STRIDE
     pages += tl.load(span + Span.SLOT) * pages_stride
     lowest = tl.maximum(first + offset // GROUP - WINDOW + 1, 0) if WINDOW else 0
-    STRIDE: tl.constexpr = KV_HEADS * PAGE * D
+    STRIDE: tl.constexpr = KV_HEADS * HEAD_STRIDE
     at = first + token
+    cache = k_cache, v_cache, pages
     segments, inside = tl.minimum(last // (RUN * KEYS) + 1, SEGMENTS), offset + tl.arange(0, ROWS) < pairs
     if SPLIT:
         for own in tl.range(tl.program_id(1), segments, tl.num_programs(1), disable_licm=True):
             peak, mass, acc = _segment(
-                queries, scale, at, k_cache, v_cache, pages, lowest, last, own, STRIDE, PAGE, WINDOW, CAUSAL, CACHE
+                queries, scale, at, cache, lowest, last, own, STRIDE, PAGE, WINDOW, CAUSAL, FP8_PRODUCTS, CACHE
             )
             base = (start.to(tl.int64) * SEGMENTS + own) * HEADS
             _store(peaks, masses, sums, base, token * (SEGMENTS * HEADS) + head, inside, peak, mass, acc)
@@ -187,7 +259,7 @@ def attend(
         mass, acc = tl.full((ROWS,), 0.0, tl.float32), tl.full((ROWS, D), 0.0, tl.float32)
         for segment in range(segments):
             other_peak, other_mass, other_acc = _segment(
-                queries, scale, at, k_cache, v_cache, pages, lowest, last, segment, STRIDE, PAGE, WINDOW, CAUSAL, CACHE
+                queries, scale, at, cache, lowest, last, segment, STRIDE, PAGE, WINDOW, CAUSAL, FP8_PRODUCTS, CACHE
             )
             peak, mass, acc = _merge(peak, mass, acc, other_peak, other_mass, other_acc)
         _store(peaks, masses, sums, (start.to(tl.int64) + whole) * HEADS, token * HEADS + head, inside, peak, mass, acc)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import AsyncCompileMode, cdiv, next_power_of_2
+from triton import AsyncCompileMode, next_power_of_2
 
 from fp8spec.errors import Fp8SpecError
 from fp8spec.kernels.formats import BLOCK, INT8, InputFormat
@@ -34,12 +34,16 @@ from fp8spec.kernels.triton import attention, experts, gemm, ledger, lookup, row
 from fp8spec.kernels.triton import lm_head as head_kernels
 from fp8spec.kernels.triton.tiles import TARGETS, Table, Tile, table_path, tuned_path
 from fp8spec.layout import DraftPass, Item, Shape, Span
+from fp8spec.utils.arithmetic import ceil_div
 
 log = logging.getLogger(__name__)
 
 _SEGMENT_BYTES = 1 << 30  # the most scratch that splitting attention may take
 _PROGRAMS_PER_UNIT = 64  # of a split attention. Most are padding in a loose bucket, and even those take time to start.
 _FEWEST_SPLITS = 4
+_WAVES = 1024  # of a product for a few rows: about so many keep the 1,216 SIMDs of an MI300X streaming
+# Its copies run far ahead, unless a wave must also scale or widen. And a sum of parts costs a prompt a third more time.
+_STREAMING_WAVES_SM_90 = 256
 _USUAL_RUN = 4  # tokens of a decoding row; beside a prompt, this chooses its tile
 _ROPE_HEADS = 16
 _FOLDED = 2048  # values that a program of `fold` takes
@@ -85,6 +89,7 @@ class TritonKernels:
         self.table = Table.read(table_path(target))
         self.gpu = TARGETS[target].with_units(units)
         self.fp8 = self.gpu.fp8
+        self._registers = {} if self.gpu.amd else {"maxnreg": 128}  # left alone, ptxas spills to reach a round number
         self._launcher = launch
         self._binaries: set[Any] = set()
         self._pool: Any = None
@@ -165,7 +170,7 @@ class TritonKernels:
     ) -> Activations:
         out, written = self._input(into, items)
         arguments = residual, norm_weight, eps, float(update_scale), items.table, items.count
-        options = _read(product, summed=True) | written | self._line(into.inputs)
+        options = _read(product, summed=True) | written | self._line(into.inputs) | self._registers
         self._launch(rowwise.norm, (len(items.table),), *arguments, FINAL=final, **options)
         return out
 
@@ -190,14 +195,14 @@ class TritonKernels:
         self._launch(rowwise.place, (len(items.table),), *arguments, items.table, items.count, **options)
 
     def linear(self, x: Activations, weight: Weight, tokens: Items) -> Tensor:
-        bound, parts = len(tokens.table), gemm.count_parts(weight.values, weight.outputs)
+        bound, parts = len(tokens.table), self._parts(weight)
         tile = self.linear_tile(weight, bound)
         # The type follows the weight and not the tile, so that one compiled reader serves every batch.
         dtype = torch.float32 if parts > 1 else torch.bfloat16
         out = torch.empty(parts if tile.split else 1, bound, weight.outputs, dtype=dtype, device=self.device)
         self._launch(
             gemm.linear,
-            (_programs(weight, bound, tile),),
+            (self._programs(weight, bound, tile),),
             out=out,
             count=tokens.count,
             bound=bound,
@@ -209,7 +214,7 @@ class TritonKernels:
         return out
 
     def linear_tile(self, weight: Weight, bound: int) -> Tile:
-        return self.table.fill(weight_key(weight), bound, partial(_programs, weight, bound), self.gpu.units)
+        return self.table.fill(weight_key(weight), bound, partial(self._programs, weight, bound), self.gpu.units)
 
     def add_parts(self, product: Tensor) -> Tensor:
         parts, bound, width = product.shape
@@ -217,7 +222,7 @@ class TritonKernels:
             return product[0]
         out = torch.empty(bound, width, dtype=torch.bfloat16, device=self.device)
         sizes = {"WIDTH": width, "BLOCK": _FOLDED, "num_warps": self._warps(_FOLDED)}
-        self._launch(rowwise.fold, (bound, cdiv(width, _FOLDED)), out, **_read(product), **sizes)
+        self._launch(rowwise.fold, (bound, ceil_div(width, _FOLDED)), out, **_read(product), **sizes)
         return out
 
     def rope(self, qkv: Tensor, layer: Attention, state: State, batch: Batch) -> Tensor:
@@ -225,7 +230,7 @@ class TritonKernels:
         q = torch.empty(len(tokens.table), layer.heads * layer.head_size, dtype=torch.bfloat16, device=self.device)
         self._launch(
             rowwise.rope,
-            (len(q), cdiv(layer.heads + 2 * layer.kv_heads, _ROPE_HEADS)),
+            (len(q), ceil_div(layer.heads + 2 * layer.kv_heads, _ROPE_HEADS)),
             q=q,
             slots=state.slots,
             rotary=layer.rotary,
@@ -250,12 +255,14 @@ class TritonKernels:
         lines = len(q) * attention.SEGMENTS.value if whole < 0 else whole + len(q)
         peaks, masses = (self._floats(lines, layer.heads) for _ in range(2))
         sums = self._floats(lines, layer.heads, layer.head_size)
-        reachable = cdiv(state.pages.shape[1] * layer.page_size, attention.RUN.value * attention.KEYS.value)
+        reachable = ceil_div(state.pages.shape[1] * layer.page_size, attention.RUN.value * attention.KEYS.value)
         paged, group = _paged(layer, state, tokens), layer.heads // layer.kv_heads
-        paged |= {name: self._operand(paged[name]) for name in ("k_cache", "v_cache")}
+        paged |= {name: self._cache_operand(paged[name]) for name in ("k_cache", "v_cache")}
         for short, tile, split in launches:
             further = (
-                cdiv((edge if short else len(q)) * group, tile.rows) if batch.shape.longest * group > tile.rows else 0
+                ceil_div((edge if short else len(q)) * group, tile.rows)
+                if batch.shape.longest * group > tile.rows
+                else 0
             )
             programs = (batch.shape.rows + further) * layer.kv_heads
             most = max(_PROGRAMS_PER_UNIT * self.gpu.units // programs, _FEWEST_SPLITS)
@@ -291,7 +298,7 @@ class TritonKernels:
             CAUSAL=layer.causal,
             num_warps=self._warps(block * layer.head_size),
             **destination,
-            **({} if self.gpu.amd else {"maxnreg": 128}),  # left alone, ptxas spills to reach a round number
+            **self._registers,
         )
         return out
 
@@ -305,7 +312,7 @@ class TritonKernels:
         bound, top_k, width = len(tokens.table), router.top_k, router.weight.outputs
         pairs = Items(self._ints(bound * top_k, 1), self._ints(1))
         routes = Routes(self._floats(bound, top_k), pairs, self._ints(width + 1))
-        chosen = torch.empty(16 * cdiv(bound * top_k, 16), dtype=torch.uint8, device=self.device)
+        chosen = torch.empty(16 * ceil_div(bound * top_k, 16), dtype=torch.uint8, device=self.device)
         self._launch(
             experts.choose,
             (bound,),
@@ -342,7 +349,11 @@ class TritonKernels:
         split: HeadSplit | None = None,
         head: DraftHead = PLAIN_HEAD,
     ) -> None:
-        samples, bound, tiles = batch.samples, batch.shape.samples, cdiv(lm_head.outputs, head_kernels.COLUMNS.value)
+        samples, bound, tiles = (
+            batch.samples,
+            batch.shape.samples,
+            ceil_div(lm_head.outputs, head_kernels.COLUMNS.value),
+        )
         tile = self.table.pick("head", weight_key(lm_head), bound)
         scores, tokens, vocab = self._floats(bound, tiles), self._ints(bound, tiles), state.logits.shape[1]
         kept = batch.draft or (batch.shape.needs_logits and not split)
@@ -351,7 +362,7 @@ class TritonKernels:
             self.enqueue(partial(state.blank_logits, batch.shape.samples))
         self._launch(
             head_kernels.head,
-            (cdiv(bound, tile.rows) * tiles,),
+            (ceil_div(bound, tile.rows) * tiles,),
             items=samples.table,
             count=samples.count,
             slots=state.slots,
@@ -394,11 +405,11 @@ class TritonKernels:
     def _grouped(self, x: Activations, weight: Weight, routes: Routes, shares: Tensor | None, out: Tensor) -> Tensor:
         (bound, top_k), pairs = routes.shares.shape, routes.shares.numel()
         # Room for twice the mean load, so that few experts need a second row tile, which reads them again.
-        tile = self.table.pick("linear", weight_key(weight), min(bound, cdiv(2 * pairs, weight.experts)))
+        tile = self.table.pick("linear", weight_key(weight), min(bound, ceil_div(2 * pairs, weight.experts)))
         used = min(pairs, weight.experts)  # one pair can open an expert's first tile; each further one takes a tileful
         self._launch(
             experts.grouped,
-            ((used + (pairs - used) // tile.rows) * cdiv(weight.outputs, tile.columns),),
+            ((used + (pairs - used) // tile.rows) * ceil_div(weight.outputs, tile.columns),),
             out=out,
             table=routes.pairs.table,
             starts=routes.starts,
@@ -416,13 +427,19 @@ class TritonKernels:
         """The `edge` of the short rows, and for each launch whether it takes those, its tile, and whether it splits.
 
         Segments get their own programs when the batch alone might leave SIMDs idle, and their scratch fits.
+        On sm_90 a low tile has no registers for merging segments, so it always splits, or gives way to the tallest.
         """
         shape, key, group = batch.shape, attention_key(layer), layer.heads // layer.kv_heads
         fitting = _SEGMENT_BYTES // (4 * attention.SEGMENTS.value * layer.heads * layer.head_size)  # tokens
         tile = self.table.pick("attend", key, shape.longest * group)
         only_short = shape.longest <= attention.SHORT.value
-        live = shape.rows if only_short else cdiv(shape.tokens * group, tile.rows)  # tiles; a bucket is over half full
-        split = live * layer.kv_heads * tile.warps < 8 * self.gpu.units and shape.tokens <= fitting
+        live = (
+            shape.rows if only_short else ceil_div(shape.tokens * group, tile.rows)
+        )  # tiles; a bucket is over half full
+        idle = live * layer.kv_heads * tile.warps < 8 * self.gpu.units
+        split = (idle or (only_short and not self.gpu.amd)) and shape.tokens <= fitting
+        if not (split or self.gpu.amd):
+            tile = self.table.tiles("attend", key)[-1]
         if only_short:
             return shape.tokens if split else 0, [(split, tile, split)]
         # The target's decoding rows come first, and each of their tokens is a sample.
@@ -431,10 +448,10 @@ class TritonKernels:
 
     def _summarize(self, state: State, batch: Batch) -> dict[str, Any]:
         samples, vocab = batch.samples, state.logits.shape[1]
-        bound, tiles = batch.shape.samples, cdiv(vocab, head_kernels.COLUMNS.value)
+        bound, tiles = batch.shape.samples, ceil_div(vocab, head_kernels.COLUMNS.value)
         masses = {name: self._floats(bound, tiles) for name in ("tile_peaks", "tile_masses")}
         arguments = state.logits, samples.table, samples.count, state.sampling_options
-        grid = bound, cdiv(tiles, _SUMMARIZED)
+        grid = bound, ceil_div(tiles, _SUMMARIZED)
         self._launch(head_kernels.summarize, grid, *arguments, **masses, N=vocab, BLOCK=_SUMMARIZED, num_warps=4)
         return masses
 
@@ -467,10 +484,24 @@ class TritonKernels:
         if all(grid) and (binary := self._launcher(kernel, grid, *args, enable_fp_fusion=False, **kwargs)):
             self._binaries.add(binary)
 
+    def _parts(self, weight: Weight) -> int:
+        format = weight.format
+        only_streams = not (format.blocked or (format.fp8 and format.inputs is InputFormat.BF16))
+        waves = _STREAMING_WAVES_SM_90 if only_streams and not self.gpu.amd else _WAVES
+        return gemm.count_parts(weight.values, weight.outputs, waves)
+
+    def _programs(self, weight: Weight, bound: int, tile: Tile) -> int:
+        parts = self._parts(weight) if tile.split else 1
+        return parts * ceil_div(bound, tile.rows) * ceil_div(weight.outputs, tile.columns)
+
     def _operand(self, values: Tensor) -> Tensor:
         """A GPU that cannot multiply FP8 is given its bytes, which `widen` reads."""
         as_bytes = values.dtype == self.fp8.dtype and not self.gpu.multiplies_fp8
         return values.view(torch.uint8) if as_bytes else values
+
+    def _cache_operand(self, cache: Tensor) -> Tensor:
+        """See `attention` for the pairs."""
+        return cache.view(torch.int16) if cache.dtype == self.fp8.dtype and not self.gpu.amd else self._operand(cache)
 
     def _floats(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.float32, device=self.device)
@@ -514,19 +545,15 @@ class TritonKernels:
             **sizes,
             "BLOCKS": weight.experts * weight.outputs if weight.format.blocked else 0,
             "X_BLOCKS": _input_blocks(weight),
+            "STAGES": tile.stages if weight.format.blocked and not self.gpu.amd else None,
             "SHUFFLED": self.gpu.amd,
             "XCDS": self.gpu.xcds,
         } | self._tiled(tile)
 
 
-def _programs(weight: Weight, bound: int, tile: Tile) -> int:
-    parts = gemm.count_parts(weight.values, weight.outputs) if tile.split else 1
-    return parts * cdiv(bound, tile.rows) * cdiv(weight.outputs, tile.columns)
-
-
 def _input_blocks(weight: Weight) -> int:
     """How many block scales each token of a weight's input has."""
-    return cdiv(weight.inputs, BLOCK) if weight.format.inputs is InputFormat.FP8_BLOCKS else 0
+    return ceil_div(weight.inputs, BLOCK) if weight.format.inputs is InputFormat.FP8_BLOCKS else 0
 
 
 def _books(state: State) -> tuple[Tensor, Tensor, Tensor, int]:

@@ -104,6 +104,7 @@ def grouped(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     UNROLL: tl.constexpr,
+    STAGES: tl.constexpr,
     SHUFFLED: tl.constexpr,
     CACHE: tl.constexpr,
     XCDS: tl.constexpr,
@@ -130,7 +131,25 @@ def grouped(
         w_scales += expert * N
     lines = (pairs // TOP_K if shares is None else pairs).to(tl.int64)
     total = multiply(
-        x, x_scales, w, w_scales, bias, lines, tile, part, N, K, BLOCKS, X_BLOCKS, 1, COLUMNS, UNROLL, SHUFFLED, CACHE
+        x,
+        x_scales,
+        w,
+        w_scales,
+        bias,
+        lines,
+        places < end,
+        tile,
+        part,
+        N,
+        K,
+        BLOCKS,
+        X_BLOCKS,
+        1,
+        COLUMNS,
+        UNROLL,
+        STAGES,
+        SHUFFLED,
+        CACHE,
     )
     if shares is not None:
         total *= tl.load(shares + pairs)[:, None]

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8spec.kernels.triton.numerics import widen
+from fp8spec.kernels.triton.numerics import cut_to_bf16, widen
 
 STRIP = tl.constexpr(16)  # outputs that one matrix instruction covers
 PIECE_BYTES = tl.constexpr(16)  # one lane's load
@@ -34,16 +34,16 @@ def most_parts(outputs: int) -> int:
     return 4 if outputs >= 4096 else 8
 
 
-def count_parts(packed: Tensor, outputs: int) -> int:
-    """How many equal ranges of K are summed apart. It depends on the weight alone, as batch invariance requires.
+def count_parts(packed: Tensor, outputs: int, waves: int) -> int:
+    """How many equal ranges of K are summed apart. No batch has a say in it, as invariance requires.
 
-    One wave takes one strip of one part, and about 1,024 waves keep the 1,216 SIMDs of an MI300X streaming.
+    A wave takes one strip of one part. These are the fewest parts that give `waves` of them.
     """
     strips, k_tiles = len(packed) // STRIP.value, packed.shape[1] * packed.element_size() // K_TILE_BYTES.value
     # With one K tile a part, the compiler may fold the sum of parts into the dot, which rounds differently.
     most = min(most_parts(outputs), k_tiles // 2)
     choices = [1] + [parts for parts in range(2, most + 1) if k_tiles % parts == 0]
-    return next((parts for parts in choices if strips * parts >= 1024), choices[-1])
+    return next((parts for parts in choices if strips * parts >= waves), choices[-1])
 
 
 @triton.constexpr_function
@@ -78,6 +78,7 @@ def multiply(
     w_scales,
     bias,
     lines,
+    live,
     column_tile,
     part,
     N: tl.constexpr,
@@ -87,20 +88,24 @@ def multiply(
     PARTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     UNROLL: tl.constexpr,
+    STAGES: tl.constexpr,
     SHUFFLED: tl.constexpr,
     CACHE: tl.constexpr,
 ):
-    """One part of one tile, scaled: float32 [lines, COLUMNS]. Columns past N repeat earlier ones, to save a mask.
+    """One part of one tile, scaled: float32 [lines, COLUMNS].
 
+    Lines that are not `live`, and columns past N, repeat earlier ones, to save a mask.
     BLOCKS is 0, or the stride of the weight's block scales, and X_BLOCKS the same for those of `x`. A block is exactly
     one K tile. FP8 weights that meet BF16 activations are widened, which is exact. INT8 is summed in int32.
+    STAGES is None, or `num_stages` again: only a loop that states it has its scales fetched ahead too.
     """
     K_TILE: tl.constexpr = elements(K_TILE_BYTES, w.dtype.element_ty)
     PIECE: tl.constexpr = elements(PIECE_BYTES, w.dtype.element_ty)
     PADDED: tl.constexpr = round_up(K, K_TILE)
     SUM: tl.constexpr = tl.int32 if w.dtype.element_ty == tl.int8 else tl.float32
     span = column_tile * COLUMNS + tl.arange(0, COLUMNS)
-    columns = tl.minimum(span, N - 1)
+    # A needless clamp would make sm_90's largest tile spill.
+    columns = tl.minimum(span, N - 1) if SHUFFLED or round_up(N, COLUMNS) > N else span
     k = tl.arange(0, K_TILE)
     x_offsets = lines[:, None] * K + k
     w += column_tile.to(tl.int64) * (COLUMNS * PADDED)
@@ -112,9 +117,12 @@ def multiply(
         w_offsets = (columns - column_tile * COLUMNS)[:, None] * PADDED + k
         acc = tl.zeros((COLUMNS, lines.shape[0]), SUM)
 
-    for step in tl.range(PADDED // PARTS // K_TILE, loop_unroll_factor=UNROLL):
+    for step in tl.range(PADDED // PARTS // K_TILE, loop_unroll_factor=UNROLL, num_stages=STAGES):
         start = part * (PADDED // PARTS) + step * K_TILE
-        if PADDED == K:
+        if not SHUFFLED:  # sm_90's copies skip L1, so the repeats of one line would queue for one slice of L2
+            wanted = live[:, None] if PADDED == K else live[:, None] & (start + k < K)[None, :]
+            a = tl.load(x + start + x_offsets, mask=wanted, other=0.0)
+        elif PADDED == K:
             a = tl.load(x + start + x_offsets)
         else:
             a = tl.load(x + start + x_offsets, mask=(start + k < K)[None, :], other=0.0)
@@ -138,7 +146,9 @@ def multiply(
         else:
             # wgmma wants 64 rows on its left, which only the weight has. Its FP8 sums are short of bits, so each
             # K tile is added in float32.
-            b = tl.load(w + start + w_offsets, cache_modifier=CACHE).to(a.dtype)
+            b = tl.load(w + start + w_offsets, cache_modifier=CACHE)
+            if b.dtype != a.dtype:  # sm_90's own cast to BF16 is slow
+                b = cut_to_bf16(b)
             if BLOCKS:
                 block_sum = tl.dot(b, a.T)
                 if X_BLOCKS:
@@ -178,6 +188,7 @@ def linear(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     UNROLL: tl.constexpr,
+    STAGES: tl.constexpr,
     SHUFFLED: tl.constexpr,
     CACHE: tl.constexpr,
     XCDS: tl.constexpr,
@@ -192,7 +203,7 @@ def linear(
     row_tile, tile, part = locate(row_tiles, COLUMN_TILES, WRITTEN, XCDS)
     rows = tl.arange(0, ROWS)
     first = row_tile.to(tl.int64) * ROWS
-    lines = tl.minimum(rows, live - 1 - row_tile * ROWS)
+    lines, present = tl.minimum(rows, live - 1 - row_tile * ROWS), rows < live - row_tile * ROWS
     x += first * K
     if x_scales is not None:
         x_scales += first * (X_BLOCKS if X_BLOCKS else 1)
@@ -204,6 +215,7 @@ def linear(
             w_scales,
             bias,
             lines,
+            present,
             tile,
             part,
             N,
@@ -213,6 +225,7 @@ def linear(
             PARTS,
             COLUMNS,
             UNROLL,
+            STAGES,
             SHUFFLED,
             CACHE,
         )
@@ -226,6 +239,7 @@ def linear(
                 w_scales,
                 bias,
                 lines,
+                present,
                 tile,
                 i,
                 N,
@@ -235,10 +249,11 @@ def linear(
                 PARTS,
                 COLUMNS,
                 UNROLL,
+                STAGES,
                 SHUFFLED,
                 CACHE,
             )
     columns = tile * COLUMNS + tl.arange(0, COLUMNS)
     out += (part * bound + first) * N
-    inside = (rows < live - row_tile * ROWS)[:, None] & (columns < N)[None, :]
+    inside = present[:, None] & (columns < N)[None, :]
     tl.store(out + rows[:, None] * N + columns[None, :], total.to(out.dtype.element_ty), mask=inside)

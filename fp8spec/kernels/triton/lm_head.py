@@ -42,6 +42,7 @@ def head(
     X_BLOCKS: tl.constexpr,
     ROWS: tl.constexpr,
     UNROLL: tl.constexpr,
+    STAGES: tl.constexpr,
     SHUFFLED: tl.constexpr,
     CACHE: tl.constexpr,
     XCDS: tl.constexpr,
@@ -59,7 +60,25 @@ def head(
     rows = row_tile * ROWS + tl.arange(0, ROWS)
     lines, inside = tl.minimum(rows, live - 1), rows < live
     raw = multiply(
-        x, x_scales, w, w_scales, bias, lines, tile, part, N, K, BLOCKS, X_BLOCKS, 1, COLUMNS, UNROLL, SHUFFLED, CACHE
+        x,
+        x_scales,
+        w,
+        w_scales,
+        bias,
+        lines,
+        inside,
+        tile,
+        part,
+        N,
+        K,
+        BLOCKS,
+        X_BLOCKS,
+        1,
+        COLUMNS,
+        UNROLL,
+        STAGES,
+        SHUFFLED,
+        CACHE,
     )
 
     columns = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]

@@ -32,6 +32,12 @@ def to_fp8(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def cut_to_bf16(x):
+    """For values of FP8: BF16 has bits to spare, so nothing needs rounding."""
+    return (x.to(tl.float32).to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
 def widen(x, dtype: tl.constexpr):
     """As `x.to(dtype)`. Bytes stand for e4m3fn on a GPU that has no instruction for it. Their NaN becomes 480.
 
@@ -41,8 +47,8 @@ def widen(x, dtype: tl.constexpr):
     if x.dtype == tl.uint8:
         bits = (x.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000  # the exponent's top bit got the sign
         x = bits.to(tl.int16).to(tl.float16, bitcast=True) * 256
-        if dtype == tl.bfloat16:  # it has bits to spare, so nothing needs rounding
-            x = (x.to(tl.float32).to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+        if dtype == tl.bfloat16:
+            x = cut_to_bf16(x)
     return x.to(dtype)
 
 
@@ -56,6 +62,14 @@ def to_int8(x):
 def largest_magnitude(x, axis: tl.constexpr):
     """Compares the bits, because a float maximum would hide NaN."""
     return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def divide(x, scale):
+    """`x / scale` for a scale that many values share: its reciprocal, and one correction (Markstein's)."""
+    inverse = tl.div_rn(1.0, scale)
+    guess = x * inverse
+    return tl.fma(tl.fma(guess, -scale, x), inverse, guess)
 
 
 @triton.jit
@@ -105,12 +119,12 @@ def store_input(x, offsets, inside, line, out, mean, WIDTH: tl.constexpr, X_BLOC
         scales = dynamic_scale(largest_magnitude(blocks, 1), dtype)
         block = tl.arange(0, x.numel // SIZE)
         tl.store(out[1] + line.to(tl.int64) * X_BLOCKS + block, scales, mask=block < X_BLOCKS)
-        values = to_fp8(tl.div_rn(blocks, scales[:, None]), dtype).reshape(x.shape)
+        values = to_fp8(divide(blocks, scales[:, None]), dtype).reshape(x.shape)
     else:
         peak = largest_magnitude(x, None)
         scale = dynamic_scale(peak, dtype) if out[2] is None else peak * 0.0 + out[2]
         tl.store(out[1] + line, scale)
-        steps = tl.div_rn(x, scale)
+        steps = divide(x, scale)
         values = to_int8(steps) if dtype == tl.int8 else to_fp8(steps, dtype)
     tl.store(out[0] + line.to(tl.int64) * WIDTH + offsets, values, mask=inside)
 

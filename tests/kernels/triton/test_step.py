@@ -154,6 +154,16 @@ def test_products_keep_most_units_busy_at_the_fewest_tokens_of_each_bucket(name,
             assert live > 304 / 2, (bound, launch.arguments["N"], launch.arguments["K"])
 
 
+def test_sm_90_splits_every_low_tile_of_attention():
+    kernels = TritonKernels("sm_90", "meta", recorder := Recorder())
+    model = one_layer(NAMED["llama-3.1-8b"], kernels, 16)
+    state = allocate_state(model, 1024, 16)
+    for rows, run in ((1, 1), (1024, 1), (256, 6), (1024, 6)):
+        model.run(state, kernels.arrange(state, Shape(rows, rows * run, rows * run, run)))
+    tiles = [(launch.arguments["ROWS"], launch.arguments["SPLIT"]) for launch in recorder if launch.name == "attend"]
+    assert tiles == [(16, True), (16, True), (32, True), (64, False)]
+
+
 def test_a_partition_keeps_the_large_tiles_that_would_leave_a_whole_card_idle():
     def tile(units):
         kernels = TritonKernels("gfx942", "meta", Recorder(), units)

@@ -35,7 +35,7 @@ def best(start=START, seconds=lambda tile: 1.0, result=lambda tile: 0, allowed=l
         return [tile]
 
     problem = SimpleNamespace(kernel="linear", launches=launches, result=lambda x: torch.tensor(result(x[0])))
-    return search.search(problem, None, start, lambda work: seconds(latest[0]), lambda both: allowed(both[-1]))
+    return search.search(problem, None, start, lambda work: seconds(latest[0]), lambda both: allowed(both[-1]), list)
 
 
 def wide_and_deep(tile):
@@ -70,7 +70,10 @@ def test_the_compiler_vets_tiles():
     weight, ints = kernels.pack(Weight(values, 256, 4096, scales, format=FP8)), scales.int()
     problem = problems.Problem("linear", lambda k: k.linear(Activations(values, scales), weight, Items(ints, ints)))
     good, too_big = (problem.launches(kernels, tile) for tile in (START, Tile(16, 256, 8, 2, unroll=4, columns=32)))
+    refused = [replace(launch, arguments=launch.arguments | {"ROWS": 24}) for launch in good]
+    search.compile_together("gfx942", good + too_big + refused)
     assert search.keeps_rules("gfx942", good)
+    assert not search.keeps_rules("gfx942", refused)
     assert not search.keeps_rules("gfx942", good + too_big)
 
 
@@ -83,7 +86,7 @@ def test_tuned_tiles_reach_the_table_and_keep_every_bit(weights, kind, tmp_path)
     config |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "max_position_embeddings": 512}
     kernels = TritonKernels("gfx942", "cpu")
     model = one_layer(config, kernels, 16, weights=weights, centred=True)
-    start = Tile(8, 16, 4, 2, columns=256)
+    start = Tile(32, 16, 4, 2, columns=256)
     kernels.table.kernels = {
         kernel: {"default": [start, replace(start, up_to=None)]} for kernel in kernels.table.kernels
     }
@@ -94,14 +97,14 @@ def test_tuned_tiles_reach_the_table_and_keep_every_bit(weights, kind, tmp_path)
         return next(clock)
 
     with patch.object(search, "CHOICES", dict(rows=(32,), split=(True,))):
-        found = list(tune(model, kernels, problems.Workload(2, 270, 20), timer, lambda launches: True))
+        found = list(tune(model, kernels, problems.Workload(2, 270, 64), timer, lambda launches: True, list))
     assert len(found) == 6 and all(tile.rows == 32 for _, _, tiles in found for tile in tiles)
     for kernel, shape, tiles in found:
         kernels.table.kernels[kernel][shape] = tiles
     kernels.table.write(tmp_path / "table.json")
     table = Table.read(tmp_path / "table.json")
     assert table.pick("linear", f"{kind} 64x512", 8) == replace(start, rows=32, split=True)
-    assert table.pick("linear", f"{kind} 64x512", 11) == replace(start, rows=32, up_to=None)
+    assert table.pick("linear", f"{kind} 64x512", 33) == replace(start, rows=32, up_to=None)
     assert table.pick("linear", f"{kind} 64x1024", 8) == start
     assert table.pick("attend", "fp8 cache, fp8 products, 2/1x64", 1).rows == 32
 
