@@ -115,7 +115,7 @@ def _widen_pairs(pairs):
 
 @triton.jit
 def _segment(
-    q,
+    queries,
     scale,
     positions,
     cache,
@@ -131,19 +131,19 @@ def _segment(
 ):
     """Softmax over one segment's keys from `lowest` to `last`: its maximum, its mass and its weighted values."""
     k_cache, v_cache, pages = cache
+    q, odd_q = queries
     ROWS: tl.constexpr = q.shape[0]
+    D: tl.constexpr = q.shape[1]  # elements of a cached key
     PAIRS: tl.constexpr = k_cache.dtype.element_ty == tl.int16
-    D: tl.constexpr = q.shape[1] // 2 if PAIRS else q.shape[1]  # elements of a cached key
     peak = tl.full((ROWS,), _EMPTY, tl.float32)
     acc = tl.full((ROWS, D), 0.0, tl.float32)
-    if PAIRS:
-        q, odd_q = q.reshape(ROWS, D, 2).split()
-        odd_acc = acc
+    odd_acc = acc
     # The order of `tl.sum` would follow the tile's height. That of a product with ones is the instruction's own.
     NARROWEST: tl.constexpr = 8 if is_cuda() else 16
     mass = tl.full((ROWS, NARROWEST), 0.0, tl.float32)
     ones = tl.full((KEYS, NARROWEST), 1.0, tl.float32).to(q.dtype)
-    for index in range(_tiles_before(lowest // KEYS, segment), _tiles_before(last // KEYS + 1, segment)):
+    begin, end = _tiles_before(lowest // KEYS, segment), _tiles_before(last // KEYS + 1, segment)
+    for index in tl.range(begin, end, disable_licm=is_cuda()):  # on sm_90, hoisted addresses would spill
         start = (index + (index // RUN * (SEGMENTS - 1) + segment) * RUN) * KEYS
         keys = start + tl.arange(0, KEYS)
         # Past the end lie garbage page numbers and NaN, which no zero weight would hide: read the last key again.
@@ -236,8 +236,9 @@ def attend(
 
     pair = tl.minimum(offset + tl.arange(0, ROWS), pairs - 1)
     token, head, d = pair // GROUP, kv_head * GROUP + pair % GROUP, tl.arange(0, D)[None, :]
-    queries = tl.load(q + start.to(tl.int64) * (HEADS * D) + ((token * HEADS + head)[:, None] * D + d))
-    queries, scale = _round_queries(queries, scale, k_cache.dtype.element_ty, FP8_PRODUCTS)
+    own_q = tl.load(q + start.to(tl.int64) * (HEADS * D) + ((token * HEADS + head)[:, None] * D + d))
+    own_q, scale = _round_queries(own_q, scale, k_cache.dtype.element_ty, FP8_PRODUCTS)
+    queries = own_q.reshape(ROWS, D // 2, 2).split() if PAIRS else (own_q, own_q)  # even features, and odd ones
     HEAD_STRIDE: tl.constexpr = PAGE * D // 2 if PAIRS else PAGE * D
     k_cache += kv_head * HEAD_STRIDE
     v_cache += kv_head * HEAD_STRIDE
