@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fp8spec.eval import divergence
 from fp8spec.eval.baseline import Baseline
-from fp8spec.eval.rounding import CacheRounding, Change, linears, rounded, rounded_inputs, simulated
+from fp8spec.eval.rounding import CacheRounding, Change, linears, rounded, rounded_inputs, simulated, smooth
 from fp8spec.kernels.formats import InputFormat
 from fp8spec.models.checkpoint import read_record, weight_files
 from fp8spec.models.hashing import file_sha256
@@ -23,6 +23,7 @@ from fp8spec.models.loading import ModelSetup
 from fp8spec.models.quantization import spellings
 from fp8spec.models.reader import Reader
 from fp8spec.models.spec import ModelSpec
+from fp8spec.models.statistics import read_statistics
 from fp8spec.startup.resolve import Setup
 
 TOKENS = 384  # that are replayed. There are six passes and one backward.
@@ -117,6 +118,7 @@ def diagnose(
         names = ", ".join(_FIELD_WORDS.get(name, name) for name in differing)
         return Diagnosis("config", f"The two config.json files describe different models: they differ in {names}.")
 
+    smooth(baseline, read_statistics(setup.folder) if setup.folder else {})  # so its matrices get the same inputs
     stored, targets = _Stored(setup), [ids[position + 1] for position in scored]
     reference = divergence.summarize(targets, baseline.logits(ids, scored))
 

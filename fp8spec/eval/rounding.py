@@ -1,7 +1,7 @@
 """8-bit rounding applied to the transformers baseline. It uses nothing of our kernels, which are under test."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,7 +16,9 @@ from transformers.masking_utils import sdpa_mask
 
 from fp8spec.eval.baseline import Baseline
 from fp8spec.kernels.formats import BLOCK, ROTATION, InputFormat
+from fp8spec.models import smoothing
 from fp8spec.models.hf import on_disk, unstack_experts
+from fp8spec.models.spec import ModelSpec
 
 _FP8_LIMIT = 448.0
 _INT8_LIMIT = 127.0
@@ -75,6 +77,14 @@ def linears(baseline: Baseline) -> dict[str, nn.Linear]:
     unstack_experts(baseline.model)
     modules = baseline.model.model.layers.named_modules(prefix="model.layers")
     return {on_disk(baseline.model.config, name): module for name, module in modules if isinstance(module, nn.Linear)}
+
+
+def smooth(baseline: Baseline, statistics: Mapping[str, Tensor]) -> None:
+    """Put any input factors into the weights, as `quantize` does. The baseline computes what it did."""
+    for layer in ModelSpec.read(baseline.folder, baseline.overrides).layers:
+        for name, multiplier in smoothing.multipliers(layer, statistics).items():
+            parameter = baseline.model.get_parameter(name)
+            parameter.data.mul_(multiplier.to(parameter))
 
 
 @contextmanager

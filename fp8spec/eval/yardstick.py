@@ -1,22 +1,26 @@
 """The yardstick of `kl_ratio`: the baseline, rounded correctly in the scheme that the candidate declares.
 
 It takes no number from the candidate's tensors, so damage to those cannot excuse itself. Scales, means and balances
-are fitted to the text as it is read.
+are fitted to the text as it is read, and smoothing to a little of the built-in calibration text.
 """
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
 from fp8spec.eval.baseline import Baseline
-from fp8spec.eval.rounding import CacheRounding, fitted_scale, linears, rounded, rounded_inputs, simulated
+from fp8spec.eval.rounding import CacheRounding, fitted_scale, linears, rounded, rounded_inputs, simulated, smooth
 from fp8spec.kernels.formats import FP8, InputFormat, WeightFormat
 from fp8spec.models.checkpoint import read_record
 from fp8spec.models.loading import ModelSetup
+from fp8spec.models.smoothing import Peaks
+from fp8spec.models.statistics import INPUT_FACTOR, modules_with, read_statistics
+from fp8spec.text.calibration import built_in_prompts
 from fp8spec.utils.arithmetic import ceil_div
 
 # The share of the KL of weights rounded to nearest that GPTQ is expected to leave. Where such weights cause 60% of all
@@ -24,6 +28,7 @@ from fp8spec.utils.arithmetic import ceil_div
 _GPTQ_SHARE = 0.4
 _ROWS_AT_ONCE = 64  # of a weight, so that no second copy of it is made
 _TOKENS_FOR_CENTRE = 128
+_PROMPTS_FOR_SMOOTHING, _TOKENS_FOR_SMOOTHING = 8, 128
 _LEAST_SQUARE = 1e-12  # so that a feature which is always 0 divides nothing by it
 
 
@@ -45,6 +50,7 @@ class Yardstick:
     gptq: bool = False
     balanced: tuple[str, ...] = ()  # the modules whose keys are
     fp8_attention: bool = False
+    smoothed: tuple[str, ...] = ()  # the modules whose inputs are
 
     @staticmethod
     def of(setup: ModelSetup, fp8_attention: bool) -> "Yardstick":
@@ -55,7 +61,8 @@ class Yardstick:
             # With nothing to round, its KL could be 0, which measures nothing. So a 16-bit model is held to plain FP8.
             return Yardstick(dict.fromkeys(names, _Rounding(FP8)), fp8_cache=True)
         balanced = tuple(sorted(setup.spec.quantization.balanced)) if setup.balances_keys else ()
-        return Yardstick(modules, fp8_cache, _declares_gptq(setup.folder), balanced, fp8_attention)
+        smoothed = tuple(sorted(modules_with(INPUT_FACTOR, read_statistics(setup.folder)))) if setup.folder else ()
+        return Yardstick(modules, fp8_cache, _declares_gptq(setup.folder), balanced, fp8_attention, smoothed)
 
     @property
     def precision(self) -> str:
@@ -64,6 +71,8 @@ class Yardstick:
     @contextmanager
     def applied(self, baseline: Baseline) -> Iterator[None]:
         """The weights are rounded in place, since a second copy may not fit: the baseline is spoiled from here on."""
+        if self.smoothed:
+            smooth(baseline, self._fit_factors(baseline))
         error_kept = math.sqrt(_GPTQ_SHARE) if self.gptq else 1.0  # KL grows with the square of an error
         for name, module in linears(baseline).items():
             format = self.modules[name].format
@@ -73,6 +82,15 @@ class Yardstick:
         cache = CacheRounding(self._balance, _cached, self.fp8_attention) if self.fp8_cache else None
         with simulated(baseline, self._activations, cache):
             yield
+
+    def _fit_factors(self, baseline: Baseline) -> dict[str, Tensor]:
+        peaks, modules = {name: Peaks(name) for name in self.smoothed}, linears(baseline)
+        with ExitStack() as hooks:
+            for name, own in peaks.items():
+                hooks.enter_context(modules[name].register_forward_pre_hook(partial(_observe, own)))
+            for prompt in built_in_prompts(baseline.tokenizer)[:_PROMPTS_FOR_SMOOTHING]:
+                baseline.hidden(prompt[:_TOKENS_FOR_SMOOTHING])
+        return {name + INPUT_FACTOR: own.factors() for name, own in peaks.items()}
 
     def _activations(self, name: str, x: Tensor) -> Tensor:
         module = self.modules[name]
@@ -86,6 +104,10 @@ class Yardstick:
         kv_heads, head_size = k.shape[1], k.shape[3]
         q_size, k_size = (_root_mean_square(x.reshape(kv_heads, -1, head_size)) for x in (q, k))
         return (q_size / k_size).sqrt()
+
+
+def _observe(peaks: Peaks, _: object, inputs: tuple[Tensor]) -> None:
+    peaks.observe(inputs[0])
 
 
 def _declared(setup: ModelSetup, module: str) -> _Rounding:

@@ -16,7 +16,7 @@ from fp8spec.models.blocks.attention import AttentionSpec
 from fp8spec.models.checkpoint import STATISTICS, Checkpoint
 from fp8spec.models.quantization import Quantization, spellings
 from fp8spec.models.quantization.schemes import Scheme
-from fp8spec.models.statistics import INPUT_MEAN, KEY_BALANCE, read_statistics
+from fp8spec.models.statistics import INPUT_FACTOR, INPUT_MEAN, KEY_BALANCE, read_statistics
 from fp8spec.utils.arithmetic import ceil_div
 
 DUMMY_SCALE = 0.05  # of the inputs and the KV cache of a model with dummy weights
@@ -139,7 +139,9 @@ class Reader:
     def check_all_used(self) -> None:
         if unused := sorted(name for name in self.unused if not self._is_harmless(name)):
             raise self.error(f"{unused[0]} has no place in the model that config.json describes ({len(unused)} in all)")
-        placed = {module + INPUT_MEAN for module in self.quantization.mean_modules.values()}
+        placed = {
+            module + end for module in self.quantization.mean_modules.values() for end in (INPUT_MEAN, INPUT_FACTOR)
+        }
         placed |= {module + KEY_BALANCE for module in self.quantization.balanced}
         if stray := sorted(self._statistics.keys() - placed):
             raise self.error(

@@ -1,8 +1,8 @@
-"""The file of what calibration measured to make rounding lose less: input means, and key balances.
+"""The file of what calibration measured to make rounding lose less: input means and factors, and key balances.
 
 Inputs are rounded less their mean, and a bias of the weights times the mean makes up for it. Keys are multiplied by
 their balance, and queries divided by it. The weights hold no trace of either, so an engine that ignores this file
-computes the same model.
+computes the same model. The factors of `smoothing` are in the weights already, and only `eval` reads them.
 """
 
 from collections.abc import Mapping
@@ -18,6 +18,7 @@ from fp8spec.models.checkpoint import RECORD, STATISTICS, read_record
 
 VERSION = "1"
 INPUT_MEAN = ".input_mean"  # after the first module of a matrix: [inputs], unrotated
+INPUT_FACTOR = ".input_factor"  # likewise: what the source's inputs are divided by. The mean is of the result.
 KEY_BALANCE = ".key_balance"  # after the module that gives K: [kv_heads, head_size], for keys after RoPE
 _VERSION_KEY = "fp8spec_statistics_version"
 
@@ -54,7 +55,7 @@ def read_statistics(folder: Path) -> dict[str, Tensor]:
             raise Fp8SpecError(f"{path}: {name} is {tensor.dtype}, not float32")
         if not tensor.isfinite().all():
             raise Fp8SpecError(f"{path}: {name} holds NaN or infinity; the file is damaged")
-        is_divisor = name.endswith(KEY_BALANCE)
+        is_divisor = name.endswith((KEY_BALANCE, INPUT_FACTOR))
         if is_divisor and not (tensor >= torch.finfo(torch.float32).tiny).all():
             raise Fp8SpecError(f"{path}: {name} must be positive")
     return tensors

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fp8spec.kernels.formats import E4M3FN, INT8_LIMIT, hadamard
+from fp8spec.models import smoothing
+from fp8spec.models.blocks.mlp import MlpSpec
 from fp8spec.models.layer import LayerSpec
-from fp8spec.models.statistics import INPUT_MEAN, KEY_BALANCE
+from fp8spec.models.statistics import INPUT_FACTOR, INPUT_MEAN, KEY_BALANCE
 from fp8spec.quantize.gptq import Gptq
 from fp8spec.quantize.moments import Hessian, KeyBalance, Mean
 from fp8spec.quantize.quark import QuarkLayer
@@ -21,6 +23,7 @@ _SCALE_FACTORS = 2 ** (torch.arange(16) / 16)
 class LayerQuantizer:
     def __init__(self, spec: LayerSpec, recipe: Recipe, linears: dict[str, nn.Linear], device: torch.device) -> None:
         """`linears` are those to quantize: of each matrix, all modules or none."""
+        self._spec = spec
         self._scheme = recipe.scheme
         self._linears = linears
         self._quark = QuarkLayer(spec, recipe, linears, device)
@@ -40,30 +43,51 @@ class LayerQuantizer:
                 if recipe.rounding == "gptq":
                     self._hessians[modules] = Hessian(matrix.inputs, device, whole_samples=dense)
                     _watch(linears[first], self._hessians[modules].observe)
+        self._peaks: dict[str, smoothing.Peaks] = {}  # of the matrices to smooth
+        mlp = spec.feed_forward.matrices.values()
+        all_rounded = all(matrix.modules.keys() <= linears.keys() for matrix in mlp)
+        if recipe.scheme == "int8" and isinstance(spec.feed_forward, MlpSpec) and all_rounded:
+            for matrix in mlp:
+                first = next(iter(matrix.modules))
+                self._peaks[first] = smoothing.Peaks(first)
+                _watch(linears[first], self._peaks[first].observe)
 
     def observe_attention(self, q: Tensor, k: Tensor, v: Tensor) -> None:
         self._quark.observe_cache(k, v)
         self._balance.observe(q[0], k[0])
 
     def statistics(self) -> dict[str, Tensor]:
-        """The input means and the key balance, under their names in our own file."""
-        means = {module + INPUT_MEAN: mean.value() for module, mean in self._means.items()}
-        return means | {self._k_module + KEY_BALANCE: self._balance.value()}
+        """The input means and factors and the key balance, under their names in our own file."""
+        factors = self._factors()
+        found = {module + INPUT_MEAN: mean.value() / factors.get(module, 1) for module, mean in self._means.items()}
+        found |= {module + INPUT_FACTOR: factor for module, factor in factors.items()}
+        return found | {self._k_module + KEY_BALANCE: self._balance.value()}
 
-    def export(self) -> dict[str, Tensor]:
-        """Rounded weights and all scales, under their names in the checkpoint. It spoils the layer's weights."""
+    def export(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """All that differs from the source, whose tensors `read` gives, by name. It spoils the layer's weights."""
+        multipliers = smoothing.multipliers(self._spec, self.statistics())
         if self._scheme == "int8":
-            for linear in self._linears.values():
+            for module, linear in self._linears.items():
+                if (multiplier := multipliers.pop(f"{module}.weight", None)) is not None:
+                    linear.weight.mul_(multiplier.to(linear.weight))
                 linear.weight.copy_(hadamard(linear.weight))
         self._quark.fit_weight_scales()
         for modules, hessian in self._hessians.items():
-            self._round(modules, self._gptq(hessian))
-        return self._quark.export()
+            self._round(modules, self._gptq(hessian.take(), self._factors().get(modules[0])))
+        unrounded = {name: read(name).clone().mul_(multiplier) for name, multiplier in multipliers.items()}
+        return self._quark.export() | unrounded
 
-    def _gptq(self, hessian: Hessian) -> Gptq:
-        if self._scheme == "int8":  # damping comes first: after the rotation, an outlier would damp its neighbours too
-            return Gptq(hadamard(hadamard(hessian.take()).T), _nearest_int8)
-        return Gptq(hessian.take(), _nearest_fp8)
+    def _factors(self) -> dict[str, Tensor]:
+        return {module: peaks.factors() for module, peaks in self._peaks.items()}
+
+    def _gptq(self, hessian: Tensor, factors: Tensor | None) -> Gptq:
+        if self._scheme != "int8":
+            return Gptq(hessian, _nearest_fp8)
+        if factors is not None:
+            hessian.div_(factors.to(hessian)).div_(factors.to(hessian)[:, None])
+        # It is damped already: after the rotation, an outlier would damp its neighbours too.
+        hessian = hadamard(hessian)
+        return Gptq(hadamard(hessian.T), _nearest_int8)
 
     def _round(self, modules: tuple[str, ...], gptq: Gptq) -> None:
         """Put the modules' weights on their scales' grid, so that exporting rounds nothing further."""

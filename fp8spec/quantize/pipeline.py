@@ -183,7 +183,7 @@ class _Job:
         state.statistics |= quantizer.statistics()
         state.layers = index + 1
         if shard not in stage.shards:
-            tensors = quantizer.export()
+            tensors = quantizer.export(self.network.checkpoint.read)
             kept = [name for name in self.network.shapes if name.startswith(f"{prefix}.") and name not in tensors]
             stage.write_tensors(shard, tensors | self._read(kept))
 

@@ -195,6 +195,19 @@ def test_keys_are_held_to_a_balance_only_where_one_is_declared(judge, tmp_path):
 
 
 @pytest.mark.slow
+def test_smoothing_is_simulated_and_hides_no_damage(judge, tmp_path):
+    source = tiny.with_huge_inputs(tiny.write_model(tmp_path / "source"))
+    quantize(source, model := tmp_path / "model", Recipe.read(None, "int8", samples=24, length=160, rounding="nearest"))
+    assert is_healthy(report := judge(model=model, baseline=source)), ratios(report)
+    tiny.edit_weights(
+        model, lambda tensors: tensors.get("model.layers.1.self_attn.o_proj.weight_scale", torch.ones(1)).mul_(2)
+    )
+    found = judge(model=model, baseline=source)["diagnosis"]
+    assert (found["cause"], found["layers"][0]["layer"], found["layers"][0]["part"]) == ("weights", 1, "out")
+    assert found["kl"]["activations"] < 2 * kl(report)
+
+
+@pytest.mark.slow
 def test_fp8_attention_is_simulated_within_a_window(judge, tmp_path):
     source = tiny.write_model(tmp_path / "source", **tiny.family("mistral"))
     model = tiny.write_quantized(source, tmp_path / "model")

@@ -140,6 +140,25 @@ def write_quantized(source, out, format=formats.INT8_ROTATED, centred=False, kv_
     return add_balances(out) if balanced else str(out)
 
 
+def with_huge_inputs(folder):
+    """As in trained models, one input of each MLP matrix dwarfs the rest. Its weights shrink to match."""
+
+    def enlarge(tensors):
+        for name, tensor in tensors.items():
+            if name.endswith("post_attention_layernorm.weight"):
+                tensor[5] *= 256
+            if name.endswith(("gate_proj.weight", "up_proj.weight")):
+                tensor[:, 5] /= 256
+            if name.endswith("up_proj.bias"):
+                tensor += 0.25
+            if ".up_proj." in name:
+                tensor[7] *= 1024
+            if name.endswith("down_proj.weight"):
+                tensor[:, 7] /= 1024
+
+    return edit_weights(folder, enlarge)
+
+
 def write_statistics(folder, tensors):
     """Add these to the checkpoint's statistics, or replace those of the same names."""
     Path(folder, STATISTICS).write_bytes(pack_statistics(read_statistics(Path(folder)) | tensors))

@@ -155,7 +155,8 @@ def _segment(
             read &= PAGE - 1
         offsets = read[:, None] * D + tl.arange(0, D)[None, :]
         k = tl.load(k_cache + page + offsets, cache_modifier=CACHE)
-        v = tl.load(v_cache + page + offsets, cache_modifier=CACHE)
+        if not PAIRS:
+            v = tl.load(v_cache + page + offsets, cache_modifier=CACHE)
 
         seen = keys[None, :] <= (positions if CAUSAL else tl.maximum(positions, last))[:, None]
         if WINDOW:
@@ -171,8 +172,8 @@ def _segment(
         weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)[:, None]
         peak = higher
         rounded = _round_probabilities(weights, q.dtype, FP8_PRODUCTS)
-        if PAIRS:
-            v, odd_v = _widen_pairs(v)
+        if PAIRS:  # loaded any earlier, they would spill
+            v, odd_v = _widen_pairs(tl.load(v_cache + page + offsets, cache_modifier=CACHE))
             odd_acc = tl.dot(rounded, odd_v, odd_acc * decay)
         acc = tl.dot(rounded, widen(v, q.dtype), acc * decay)
         mass = tl.dot(rounded, ones, mass * decay)

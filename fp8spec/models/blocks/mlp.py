@@ -57,6 +57,10 @@ class MlpSpec:
         )
 
     @property
+    def norm_tensor(self) -> str:
+        return f"{self.prefix}.post_attention_layernorm.weight"
+
+    @property
     def matrices(self) -> dict[str, MatrixSpec]:
         mlp = f"{self.prefix}.mlp"
         gate_up = dict.fromkeys([f"{mlp}.gate_proj", f"{mlp}.up_proj"], (self.intermediate, self.hidden))
@@ -74,7 +78,7 @@ class MlpSpec:
 
     def load(self, loader: BlockLoader) -> Mlp:
         return Mlp(
-            norm_weight=loader.vector(f"{self.prefix}.post_attention_layernorm.weight", self.hidden),
+            norm_weight=loader.vector(self.norm_tensor, self.hidden),
             eps=self.eps,
             update_scale=loader.update_scale,
             **loader.matrices(self),
