@@ -16,7 +16,7 @@ from fp8spec.models.blocks.attention import AttentionSpec
 from fp8spec.models.checkpoint import STATISTICS, Checkpoint
 from fp8spec.models.quantization import Quantization, spellings
 from fp8spec.models.quantization.schemes import Scheme
-from fp8spec.models.statistics import INPUT_FACTOR, INPUT_MEAN, KEY_BALANCE, read_statistics
+from fp8spec.models.statistics import INPUT_FACTOR, INPUT_MEAN, KEY_BALANCE, modules_with, read_statistics
 from fp8spec.utils.arithmetic import ceil_div
 
 DUMMY_SCALE = 0.05  # of the inputs and the KV cache of a model with dummy weights
@@ -139,14 +139,16 @@ class Reader:
     def check_all_used(self) -> None:
         if unused := sorted(name for name in self.unused if not self._is_harmless(name)):
             raise self.error(f"{unused[0]} has no place in the model that config.json describes ({len(unused)} in all)")
-        placed = {
-            module + end for module in self.quantization.mean_modules.values() for end in (INPUT_MEAN, INPUT_FACTOR)
-        }
+        placed = {module + INPUT_MEAN for module in self.quantization.mean_modules.values()}
         placed |= {module + KEY_BALANCE for module in self.quantization.balanced}
+        for module in modules_with(INPUT_FACTOR, self._statistics) & modules_with(INPUT_MEAN, self._statistics):
+            self._statistic(module + INPUT_FACTOR, self._statistics[module + INPUT_MEAN].shape, dummy=1.0)
+            placed.add(module + INPUT_FACTOR)
         if stray := sorted(self._statistics.keys() - placed):
             raise self.error(
                 f"{STATISTICS}: {stray[0]} has no place. A mean goes with the first module of a dense matrix whose "
-                f"8-bit inputs are scaled by token, and a balance with keys whose head size is a multiple of {ROTATION}"
+                "8-bit inputs are scaled by token, a factor with a mean, and a balance with keys whose head size is a "
+                f"multiple of {ROTATION}"
             )
 
     def error(self, message: str) -> Fp8SpecError:

@@ -110,6 +110,8 @@ def test_version_1_is_safetensors_under_a_name_that_no_engine_takes_for_weights(
         (f"{DOWN}.input_mean", torch.full((192,), torch.nan), VERSION_1, "input_mean holds NaN"),
         (f"{DOWN}.input_mean", torch.full((192,), -torch.inf), VERSION_1, "input_mean holds NaN or infinity"),
         (DOWN, torch.zeros(192), VERSION_1, "down_proj has no place"),
+        (f"{DOWN}.input_factor", torch.ones(192), VERSION_1, "input_factor has no place"),
+        (f"{DOWN}.input_factor", torch.zeros(192), VERSION_1, "input_factor must be positive"),
         (f"{LAYER}.mlp.up_proj.input_mean", torch.zeros(128), VERSION_1, "up_proj.input_mean has no place"),
         ("lm_head.input_mean", torch.zeros(128), VERSION_1, "lm_head.input_mean has no place"),
         (BALANCE, torch.ones(4, 64), VERSION_1, r"key_balance is \[4, 64\], but config.json calls for \[2, 64\]"),
