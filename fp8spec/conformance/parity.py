@@ -255,6 +255,7 @@ CASES: dict[str, Callable[[Kernels], object]] = {
     "layer: a large batch": _large_batch,
     "layer: clipping": _clipping,
     "layer: faults": partial(_faults, SMALL),
+    "layer: faults with FP8 products": partial(_faults, replace(SMALL, fp8_products=True)),
     "layer: BF16 faults": partial(_faults, BF16),
     "layer: longest run of drafts": _full_run,
     "blocks: odd sizes": partial(_layer, BLOCKS, RAGGED[2:4]),

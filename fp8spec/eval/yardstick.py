@@ -84,7 +84,8 @@ class Yardstick:
             yield
 
     def _fit_factors(self, baseline: Baseline) -> dict[str, Tensor]:
-        peaks, modules = {name: Peaks(name) for name in self.smoothed}, linears(baseline)
+        modules = linears(baseline)
+        peaks = {name: Peaks(name) for name in self.smoothed if name in modules}  # a wrong baseline may lack some
         with ExitStack() as hooks:
             for name, own in peaks.items():
                 hooks.enter_context(modules[name].register_forward_pre_hook(partial(_observe, own)))

@@ -42,8 +42,10 @@ def multipliers(layer: LayerSpec, statistics: Mapping[str, Tensor]) -> dict[str,
     if not isinstance(mlp, MlpSpec):
         return {}
     gate, up, down = (module for matrix in mlp.matrices.values() for module in matrix.modules)
-    if not {gate + INPUT_FACTOR, down + INPUT_FACTOR} <= statistics.keys():
-        return {}
-    outer, inner = statistics[gate + INPUT_FACTOR], statistics[down + INPUT_FACTOR]
-    found = {mlp.norm_tensor: 1 / outer, f"{gate}.weight": outer, f"{up}.weight": outer / inner[:, None]}
-    return found | {f"{down}.weight": inner} | ({f"{up}.bias": 1 / inner} if mlp.mlp_bias else {})
+    found = {}
+    if (outer := statistics.get(gate + INPUT_FACTOR)) is not None:
+        found |= {mlp.norm_tensor: 1 / outer, f"{gate}.weight": outer, f"{up}.weight": outer}
+    if (inner := statistics.get(down + INPUT_FACTOR)) is not None:
+        found |= {f"{up}.weight": found.get(f"{up}.weight", 1) / inner[:, None], f"{down}.weight": inner}
+        found |= {f"{up}.bias": 1 / inner} if mlp.mlp_bias else {}
+    return found

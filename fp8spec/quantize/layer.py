@@ -44,13 +44,11 @@ class LayerQuantizer:
                     self._hessians[modules] = Hessian(matrix.inputs, device, whole_samples=dense)
                     _watch(linears[first], self._hessians[modules].observe)
         self._peaks: dict[str, smoothing.Peaks] = {}  # of the matrices to smooth
-        mlp = spec.feed_forward.matrices.values()
-        all_rounded = all(matrix.modules.keys() <= linears.keys() for matrix in mlp)
-        if recipe.scheme == "int8" and isinstance(spec.feed_forward, MlpSpec) and all_rounded:
-            for matrix in mlp:
-                first = next(iter(matrix.modules))
-                self._peaks[first] = smoothing.Peaks(first)
-                _watch(linears[first], self._peaks[first].observe)
+        if recipe.scheme == "int8" and isinstance(spec.feed_forward, MlpSpec):
+            for first, *_ in (matrix.modules for matrix in spec.feed_forward.matrices.values()):
+                if first in linears:
+                    self._peaks[first] = smoothing.Peaks(first)
+                    _watch(linears[first], self._peaks[first].observe)
 
     def observe_attention(self, q: Tensor, k: Tensor, v: Tensor) -> None:
         self._quark.observe_cache(k, v)
@@ -85,7 +83,7 @@ class LayerQuantizer:
             return Gptq(hessian, _nearest_fp8)
         if factors is not None:
             hessian.div_(factors.to(hessian)).div_(factors.to(hessian)[:, None])
-        # It is damped already: after the rotation, an outlier would damp its neighbours too.
+        # Damping came first, since after the rotation an outlier would damp its neighbours too.
         hessian = hadamard(hessian)
         return Gptq(hadamard(hessian.T), _nearest_int8)
 

@@ -1,6 +1,6 @@
 """The search for one tile. Another wins only if it keeps the rules, gives the same bits, and is clearly faster."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,7 @@ CHOICES: dict[str, tuple[int, ...]] = {
 GAIN = 0.98  # a smaller gain would be noise
 
 Timer = Callable[[Callable[[], None]], float]
-Vet = Callable[[list[Launch]], bool]
+Vet = Callable[[list[Launch], list[Launch]], bool]  # of a tile's launches, beside those of the first tile
 Compile = Callable[[Iterable[Launch]], None]
 
 
@@ -40,7 +40,7 @@ def search(problem: Problem, kernels: TritonKernels, start: Tile, timer: Timer, 
         for tile in untried:
             tried.add(tile)
             launches = problem.launches(kernels, tile)
-            if vet(baseline + launches) and problem.result(launches).equal(expected):
+            if vet(launches, baseline) and problem.result(launches).equal(expected):
                 taken = timer(partial(run, launches))
                 if taken < GAIN * seconds:
                     best, seconds = tile, taken
@@ -63,9 +63,10 @@ def compile_together(target: str, launches: Iterable[Launch]) -> None:
             launch.kernel.warmup(grid=launch.grid, **launch.arguments)
 
 
-def keeps_rules(target: str, launches: list[Launch]) -> bool:
-    """The rules include that all tiles of a kernel sum in one order, as far as the assembly shows it."""
+def keeps_rules(target: str, launches: list[Launch], baseline: Sequence[Launch] = ()) -> bool:
+    """They must also sum in the order of `baseline`, as far as the assembly shows it. Its own faults do not count."""
     try:
-        return not violations(target, compile_all(target, launches))
+        known = violations(target, compile_all(target, baseline))
+        return violations(target, compile_all(target, [*baseline, *launches])) == known
     except (triton.TritonError, RuntimeError):  # the compiler refuses some tiles
         return False

@@ -208,6 +208,12 @@ def test_smoothing_is_simulated_and_hides_no_damage(judge, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_baseline_with_fewer_layers_than_were_smoothed_is_named(judge, checkpoint, tmp_path):
+    report = judge(model=checkpoint("int8"), baseline=tiny.write_model(tmp_path / "other", num_hidden_layers=1))
+    assert (report["verdict"], report["diagnosis"]["cause"]) == ("FAIL", "config")
+
+
+@pytest.mark.slow
 def test_fp8_attention_is_simulated_within_a_window(judge, tmp_path):
     source = tiny.write_model(tmp_path / "source", **tiny.family("mistral"))
     model = tiny.write_quantized(source, tmp_path / "model")

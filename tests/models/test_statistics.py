@@ -181,6 +181,12 @@ def test_keys_are_balanced_only_under_the_checkpoints_own_kv_scales(tmp_path, ta
     assert ("balanced keys" in str(engine.setup)) == used
 
 
+def test_a_factor_must_be_as_wide_as_its_mean(folder):
+    tiny.write_statistics(folder, {f"{DOWN}.input_mean": torch.zeros(192), f"{DOWN}.input_factor": torch.ones(128)})
+    with pytest.raises(Fp8SpecError, match=r"input_factor is \[128\], but config.json calls for \[192\]"):
+        check_loads(folder)
+
+
 def test_a_head_that_cannot_be_rotated_takes_no_balance(tmp_path):
     tiny.write_quantized(tiny.write_model(tmp_path / "source", head_dim=32), tmp_path, FP8, balanced=True)
     with pytest.raises(Fp8SpecError, match=r"key_balance has no place.* head size is a multiple of 64"):

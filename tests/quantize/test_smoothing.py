@@ -25,15 +25,19 @@ def test_huge_inputs_do_not_round_the_others_away(source, tmp_path, monkeypatch)
     assert smoothed < 0.1 and plain > 3 * smoothed
 
 
+@pytest.mark.parametrize(("excluded", "smoothed"), [("down_proj", "gate_proj"), ("gate_proj", "down_proj")])
 @torch.no_grad()
-def test_smoothing_changes_no_logit_and_leaves_out_an_mlp_that_is_partly_excluded(source, tmp_path):
-    quantize(source, out := tmp_path / "out", recipe("int8", exclude=["*.0.mlp.down_proj"]))
+def test_smoothing_changes_no_logit_and_goes_on_beside_an_excluded_matrix(source, tmp_path, excluded, smoothed):
+    quantize(source, out := tmp_path / "out", recipe("int8", exclude=[f"*.0.mlp.{excluded}"]))
     statistics, model = read_statistics(out), float_model(source)
-    assert modules_with(INPUT_FACTOR, statistics) == {"model.layers.1.mlp.gate_proj", "model.layers.1.mlp.down_proj"}
-    before, multipliers = logits(model), smoothing.multipliers(ModelSpec.read(out).layers[1], statistics)
-    assert len(multipliers) == 5 and not any((multiplier == 1).all() for multiplier in multipliers.values())
-    for name, multiplier in multipliers.items():
-        model.get_parameter(name).mul_(multiplier)
+    names = f"0.mlp.{smoothed}", "1.mlp.gate_proj", "1.mlp.down_proj"
+    assert modules_with(INPUT_FACTOR, statistics) == {f"model.layers.{name}" for name in names}
+    before = logits(model)
+    assert distance(served_logits(out), before) < 0.1
+    for layer in ModelSpec.read(out).layers:
+        for name, multiplier in smoothing.multipliers(layer, statistics).items():
+            assert (multiplier != 1).any()
+            model.get_parameter(name).mul_(multiplier)
     assert torch.equal(logits(model), before)
 
 

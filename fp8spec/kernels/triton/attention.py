@@ -179,6 +179,8 @@ def _segment(
         mass = tl.dot(rounded, ones, mass * decay)
     if PAIRS:
         acc = tl.interleave(acc, odd_acc)
+    if FP8_PRODUCTS and q.dtype == tl.float16:
+        mass += scale * 0  # `_through_fp8` hides NaN, but Q's scale has kept it
     return peak, tl.max(mass, 1), acc
 
 

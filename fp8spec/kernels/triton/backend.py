@@ -42,7 +42,7 @@ _SEGMENT_BYTES = 1 << 30  # the most scratch that splitting attention may take
 _PROGRAMS_PER_UNIT = 64  # of a split attention. Most are padding in a loose bucket, and even those take time to start.
 _FEWEST_SPLITS = 4
 _WAVES = 1024  # of a product for a few rows: about so many keep the 1,216 SIMDs of an MI300X streaming
-# Its copies run far ahead, unless a wave must also scale or widen. And a sum of parts costs a prompt a third more time.
+# sm_90 copies far ahead, so fewer do unless they must also scale or widen. And parts slow its prompts by a third.
 _STREAMING_WAVES_SM_90 = 256
 _USUAL_RUN = 4  # tokens of a decoding row; beside a prompt, this chooses its tile
 _ROPE_HEADS = 16
@@ -427,15 +427,14 @@ class TritonKernels:
         """The `edge` of the short rows, and for each launch whether it takes those, its tile, and whether it splits.
 
         Segments get their own programs when the batch alone might leave SIMDs idle, and their scratch fits.
-        On sm_90 a low tile has no registers for merging segments, so it always splits, or gives way to the tallest.
+        On sm_90 a low tile has no registers for merging segments, so it always splits, or gives way to a prompt's.
         """
         shape, key, group = batch.shape, attention_key(layer), layer.heads // layer.kv_heads
         fitting = _SEGMENT_BYTES // (4 * attention.SEGMENTS.value * layer.heads * layer.head_size)  # tokens
         tile = self.table.pick("attend", key, shape.longest * group)
         only_short = shape.longest <= attention.SHORT.value
-        live = (
-            shape.rows if only_short else ceil_div(shape.tokens * group, tile.rows)
-        )  # tiles; a bucket is over half full
+        # The tiles with work. A bucket is over half full.
+        live = shape.rows if only_short else ceil_div(shape.tokens * group, tile.rows)
         idle = live * layer.kv_heads * tile.warps < 8 * self.gpu.units
         split = (idle or (only_short and not self.gpu.amd)) and shape.tokens <= fitting
         if not (split or self.gpu.amd):

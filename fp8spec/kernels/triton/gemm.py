@@ -94,7 +94,7 @@ def multiply(
 ):
     """One part of one tile, scaled: float32 [lines, COLUMNS].
 
-    Lines that are not `live`, and columns past N, repeat earlier ones, to save a mask.
+    Lines that are not `live`, and columns past N, repeat earlier ones, to save a mask. sm_90 masks such lines.
     BLOCKS is 0, or the stride of the weight's block scales, and X_BLOCKS the same for those of `x`. A block is exactly
     one K tile. FP8 weights that meet BF16 activations are widened, which is exact. INT8 is summed in int32.
     STAGES is None, or `num_stages` again: only a loop that states it has its scales fetched ahead too.

@@ -66,7 +66,10 @@ def largest_magnitude(x, axis: tl.constexpr):
 
 @triton.jit
 def divide(x, scale):
-    """`x / scale` for a scale that many values share: its reciprocal, and one correction (Markstein's)."""
+    """`x / scale` for a scale that many values share: its reciprocal, and one correction (Markstein's).
+
+    A quotient beyond float32's range gives NaN.
+    """
     inverse = tl.div_rn(1.0, scale)
     guess = x * inverse
     return tl.fma(tl.fma(guess, -scale, x), inverse, guess)

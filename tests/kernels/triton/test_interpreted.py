@@ -33,7 +33,8 @@ USUAL = {
     "sm_90": ["layer: odd sizes", "layer: BF16", "layer: long sums", "layer: faults", "head: FP8 weights"],
 }
 USUAL["sm_90"] += ["blocks: experts", "weight-only: blocks", "centred: rotated INT8"]
-USUAL["sm_90"] += ["layer: FP8 products", "invariance: range of queries"]
+USUAL["sm_90"] += ["layer: FP8 products", "invariance: range of queries", "layer: faults with FP8 products"]
+USUAL["gfx90a"] += ["layer: faults with FP8 products"]
 MIXTURES = {
     "mixtral": dict(num_local_experts=4, num_experts_per_tok=2, intermediate_size=64),
     "qwen3_moe": dict(num_experts=6, num_experts_per_tok=3, moe_intermediate_size=32),

@@ -35,7 +35,7 @@ def best(start=START, seconds=lambda tile: 1.0, result=lambda tile: 0, allowed=l
         return [tile]
 
     problem = SimpleNamespace(kernel="linear", launches=launches, result=lambda x: torch.tensor(result(x[0])))
-    return search.search(problem, None, start, lambda work: seconds(latest[0]), lambda both: allowed(both[-1]), list)
+    return search.search(problem, None, start, lambda work: seconds(latest[0]), lambda own, _: allowed(own[0]), list)
 
 
 def wide_and_deep(tile):
@@ -74,7 +74,8 @@ def test_the_compiler_vets_tiles():
     search.compile_together("gfx942", good + too_big + refused)
     assert search.keeps_rules("gfx942", good)
     assert not search.keeps_rules("gfx942", refused)
-    assert not search.keeps_rules("gfx942", good + too_big)
+    assert not search.keeps_rules("gfx942", too_big, baseline=good)
+    assert search.keeps_rules("gfx942", good, baseline=too_big)
 
 
 @pytest.mark.slow
@@ -97,7 +98,7 @@ def test_tuned_tiles_reach_the_table_and_keep_every_bit(weights, kind, tmp_path)
         return next(clock)
 
     with patch.object(search, "CHOICES", dict(rows=(32,), split=(True,))):
-        found = list(tune(model, kernels, problems.Workload(2, 270, 64), timer, lambda launches: True, list))
+        found = list(tune(model, kernels, problems.Workload(2, 270, 64), timer, lambda *_: True, list))
     assert len(found) == 6 and all(tile.rows == 32 for _, _, tiles in found for tile in tiles)
     for kernel, shape, tiles in found:
         kernels.table.kernels[kernel][shape] = tiles
