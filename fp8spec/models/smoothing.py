@@ -42,7 +42,7 @@ def multipliers(layer: LayerSpec, statistics: Mapping[str, Tensor]) -> dict[str,
     if not isinstance(mlp, MlpSpec):
         return {}
     gate, up, down = (module for matrix in mlp.matrices.values() for module in matrix.modules)
-    found = {}
+    found: dict[str, Tensor] = {}
     if (outer := statistics.get(gate + INPUT_FACTOR)) is not None:
         found |= {mlp.norm_tensor: 1 / outer, f"{gate}.weight": outer, f"{up}.weight": outer}
     if (inner := statistics.get(down + INPUT_FACTOR)) is not None:
