@@ -228,3 +228,18 @@ def test_segments_wrap_around_in_long_contexts(gpu, window, page_size):
             Model(scene).run(scene.plan(), see=seen.__setitem__)
         results.append(seen["attend"].values)
     assert all(torch.equal(result, results[0]) for result in results[1:])
+
+
+@pytest.mark.parametrize("gpu", ["gfx90a", "gfx942", "sm_90"])
+@interpreted
+def test_nan_in_a_query_alone_shows_through_fp8_products(gpu):
+    """`rope` counts the faults of K and V only."""
+
+    def see(name, result):
+        if name == "rope":
+            result[0, 0] = torch.nan
+        seen[name] = result
+
+    scene, seen = Scene(TritonKernels(gpu, "cpu"), Design(fp8_products=True), [Sequence(20, fresh=2)]), {}
+    Model(scene).run(scene.plan(), see=see)
+    assert seen["attend"].scales[:2].isnan().tolist() == [True, False]
