@@ -83,17 +83,13 @@ def ask(port: int, prompt: Prompt, tokens: int, temperature: float = 0.0, top_p:
     return Reply(prompt.group, first - start, end - first, usage["prompt_tokens"], usage["completion_tokens"], text)
 
 
-def ask_together(port: int, prompts: list[Prompt], tokens: int) -> tuple[list[Reply], float]:
+def ask_together(port: int, prompts: list[Prompt], tokens: int, **sampling: float) -> tuple[list[Reply], float]:
     """One client for each prompt. Returns the replies and the wall time."""
     start = time.perf_counter()
     with ThreadPoolExecutor(len(prompts)) as pool:
-        replies = list(pool.map(lambda prompt: ask(port, prompt, tokens), prompts))
+        replies = list(pool.map(lambda prompt: ask(port, prompt, tokens, **sampling), prompts))
     return replies, time.perf_counter() - start
 
 
 def decode_rate(replies: list[Reply]) -> float:
     return sum(reply.tokens - 1 for reply in replies) / sum(reply.decode for reply in replies)
-
-
-def prompt_rate(replies: list[Reply]) -> float:
-    return sum(reply.prompt_tokens for reply in replies) / sum(reply.wait for reply in replies)

@@ -1,4 +1,4 @@
-"""Engines that take turns on the same prompts, and the workloads that they run."""
+"""Engines that take turns on the same prompts, a step at a time."""
 
 import time
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from client import read_prompts
+from workloads import copying, editing
 
 from fp8spec import SamplingParams
 from fp8spec.engine.loop import Engine
@@ -13,34 +14,19 @@ from fp8spec.request import Request
 from fp8spec.text.chat import FIXED_CLOCK, ChatTemplate
 
 WORKLOADS = ("chat", "copying", "editing")
-COPY = "Repeat this text exactly, word for word, and write nothing else.\n\n"
-EDIT = "Correct the spelling mistakes in this text. Write only the corrected text.\n\n"
-PASSAGE_CHARACTERS = 500
-WORDS_PER_MISTAKE = 20
 
 
 def prompts_of(workload: str, path: Path, engine: Engine, longest: int) -> Iterator[list[int]]:
     """In the file's order. Chat takes prompts of up to `longest` characters, and the others the start of long ones."""
-    texts = [prompt.text for prompt in read_prompts(path)]
+    prompts = read_prompts(path)
     if workload == "chat":
-        turns = [text for text in texts if len(text) <= longest]
+        turns = [prompt.text for prompt in prompts if len(prompt.text) <= longest]
     else:
-        passages = [text.removeprefix("Summarize: ") for text in texts if len(text) > 2 * PASSAGE_CHARACTERS]
-        starts = [passage[:PASSAGE_CHARACTERS].rpartition(" ")[0] for passage in passages]
-        turns = [COPY + start if workload == "copying" else EDIT + misspell(start) for start in starts]
+        turns = [prompt.text for prompt in (copying if workload == "copying" else editing)(prompts)]
     template = ChatTemplate(engine.tokenizer, clock=FIXED_CLOCK)
     for turn in turns:
         yield engine.tokenizer.encode(template.render([{"role": "user", "content": turn}]), add_special_tokens=False)
     raise SystemExit(f"{path} has only {len(turns)} prompts for the {workload} workload; ask for fewer")
-
-
-def misspell(text: str) -> str:
-    """Swap the second and third letters of every so many words."""
-    words = text.split(" ")
-    for index in range(WORDS_PER_MISTAKE // 2, len(words), WORDS_PER_MISTAKE):
-        word = words[index]
-        words[index] = word[:1] + word[2:3] + word[1:2] + word[3:]
-    return " ".join(words)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""A server of the OpenAI API that takes no time. Its second argument plants a fault."""
+"""A server of the OpenAI API that echoes its prompt at once. Its second argument plants a fault."""
 
 import json
 import sys
@@ -20,7 +20,7 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if fault == "refuse" or body.get("model") != "m":
             return self.answer(400, "no such model")
-        chunks = [{"choices": [{"delta": {"content": "several tokens"}}]}]
+        chunks = [{"choices": [{"delta": {"content": body["messages"][0]["content"]}}]}]
         if fault != "uncounted":
             chunks.append({"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": body["max_tokens"]}})
         self.answer(200, "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks))
