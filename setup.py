@@ -10,7 +10,7 @@ COMMON = ["-std=c++17", "-O3", "-g0", "-pthread", "-fvisibility=hidden", "-fopen
 COMMON += ["-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"]
 ISAS = {"portable": []}
 if platform.machine() == "x86_64":
-    ISAS["avx2"] = ["-mavx2", "-mfma"]
+    ISAS["avx2"] = ISAS["avx_vnni"] = ISAS["avx512_vnni"] = ["-mavx2", "-mfma"]  # VNNI is written in assembly
     ISAS["avx512"] = [f"-mavx512{part}" for part in ("f", "bw", "vl", "dq", "vbmi", "bf16", "vnni")] + ["-mfma"]
 
 if __name__ == "__main__":
@@ -25,5 +25,6 @@ if __name__ == "__main__":
                 optional=True,
             )
             for isa, flags in ISAS.items()
-        ]
+        ],
+        options={"build_ext": {"parallel": len(ISAS)}},
     )

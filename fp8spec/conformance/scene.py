@@ -341,7 +341,7 @@ class Model:
             causal=design.causal,
         )
         for view, values in zip(self.kernels.view_cache(layer), context, strict=True):
-            view[design.first_page :].copy_(values)
+            view[design.first_page :].copy_(values.reshape(-1, *view.shape[1:]))
         return layer
 
 

@@ -143,7 +143,7 @@ class Twin:
         written = expected.pages[slots, positions // layer.page_size], slice(None), positions % layer.page_size
         healthy = want[: len(tokens)].isfinite().all(-1) & (expected.slots[slots, Slot.FAULTS] == 0)
         for what, view, wanted in zip("KV", self.view_cache(layer), self._reference.view_cache(plain), strict=True):
-            cached, rest = on_host(view).float(), wanted.float()
+            cached, rest = on_host(view).float().reshape(wanted.shape), wanted.float()
             rounded_alike(f"rope: cached {what}", cached[written][healthy], rest[written][healthy].to(wanted.dtype))
             rest[written] = cached[written]
             same(f"rope: the rest of the {what} cache", cached, rest)

@@ -76,7 +76,7 @@ class Kernels(Protocol):
         """Move a weight to the device, in the layout that `embed`, `linear` and `sample` read. Runs once, at load."""
 
     def view_cache(self, layer: Attention) -> tuple[Tensor, Tensor]:
-        """Views of the cached K and V as [pages, kv_heads, page_size, head_size], for checks."""
+        """Views of the cached K and V, for checks: [pages, kv_heads, page_size, head_size], or those split further."""
 
     def compile(self, works: list[Callable[[], None]]) -> None:
         """Compile, in parallel, the kernels that these would launch. Nothing runs."""

@@ -6,16 +6,176 @@
 #include "layers.h"
 
 constexpr float PROBABILITY_SCALE = 128;  // small probabilities would vanish in FP8 without it
+constexpr int CHUNK = 64, CHUNK_RUNS = CHUNK / RUN;  // positions whose scores lie together, for each line
+constexpr int RUNS_AHEAD = 2 * CHUNK_RUNS;  // a run is too short for the hardware to prefetch
 
-// sums[m][v] += x[m * x_stride + i] * from[v][i * stride], for i below `steps`.
-template <int M, int V, class T>
-INLINE void accumulate(Floats (&sums)[M][V], const float* x, int64_t x_stride, const T* const (&from)[V],
-                       int64_t stride, int64_t steps) {
-    for (int64_t i = 0; i < steps; i++) UNROLL for (int v = 0; v < V; v++) {
-            const Floats cached = widen(from[v] + i * stride);
-            UNROLL for (int m = 0; m < M; m++) sums[m][v] = fma(cached, x[m * x_stride + i], sums[m][v]);
+struct AttentionBlock {
+    const Span* span;
+    int32_t kv_head, first_line, lines;
+};
+
+// One block of M lines, over a cache of type T.
+template <class T, int M>
+class BlockAttention {
+public:
+    BlockAttention(const Attention& layer, const State& state, const AttentionBlock& block, const bf16* q)
+        : layer(layer), state(state), size(layer.head_size) {
+        const int32_t group = layer.heads / layer.kv_heads;
+        for (int m = 0; m < M; m++) {
+            const int32_t token = (block.first_line + m) / group, next = block.span->first + token + 1;
+            const int64_t head = block.kv_head * group + (block.first_line + m) % group;
+            at[m] = ((block.span->start + token) * layer.heads + head) * size;
+            end[m] = layer.causal ? next : block.span->first + block.span->count;
+            begin[m] = layer.window ? std::max<int64_t>(next - layer.window, 0) : 0;
+            score_scale[m] = read_query(q + at[m], queries[m]) * float(layer.score_scale * M_LOG2E) * RESTORED;
         }
-}
+        low = begin[0] & -RUN, width = end[M - 1] - low, chunks = (width + CHUNK - 1) / CHUNK;
+        scores = scratch<float, AttentionBlock>(chunks * M * CHUNK);
+        weights = scratch<uint32_t, AttentionBlock>(chunks * M * CHUNK / DEPTH);
+    }
+
+    // The thread is likely to take `next` afterwards.
+    void run(const AttentionBlock& block, const AttentionBlock& next, float* results) {
+        const char** keys = scratch<const char*, AttentionBlock>(2 * chunks * CHUNK_RUNS + RUNS_AHEAD);
+        const char** values = list_runs(keys, layer.keys, block, low, end[M - 1], chunks * CHUNK_RUNS);
+        const char** later = list_runs(values, layer.values, block, low, end[M - 1], chunks * CHUNK_RUNS);
+        const int64_t next_low = layer.window ? std::max<int64_t>(next.span->first + 1 - layer.window, 0) : 0;
+        list_runs(later, layer.keys, next, next_low, next.span->first + 1, RUNS_AHEAD);
+        T ends[2][RUN * MAX_HEAD_SIZE];
+        if (sizeof(T) > 1) {  // every FP8 code widens to a finite number
+            clear_unseen(values, 0, ends[0]);
+            clear_unseen(values, (width - 1) / RUN, ends[1]);
+        }
+
+        score(keys);
+        float totals[M];
+        for (int m = 0; m < M; m++) totals[m] = layer.fp8_products ? soften<true>(m) : soften<false>(m);
+        Floats sums[M][MAX_HEAD_SIZE / LANES];
+        mix(values, sums);
+        for (int m = 0; m < M; m++) {
+            const float scale = float(layer.v_scale) * RESTORED / totals[m];
+            for (int64_t v = 0; v < size / LANES; v++) store(results + at[m] + v * LANES, sums[m][v] * scale);
+        }
+    }
+
+private:
+    static constexpr int V = VECTORS<M>, WORD = 4 / sizeof(T), PARTS = WORD_STEPS<T>;
+    static constexpr float RAISED = sizeof(T) == 1 && !PAIRS ? RAISE : 1, RESTORED = RAISED > 1 ? RESTORE : 1;
+
+    // `count` runs from that of position `from` on. The last one before `to` stands in for those that are missing.
+    const char** list_runs(const char** list, char* cache, const AttentionBlock& block, int64_t from, int64_t to,
+                           int64_t count) const {
+        const int32_t* pages = state.pages_of(block.span->slot);
+        for (int64_t i = 0; i < count; i++)
+            *list++ = (const char*)run_of<T>(cache, layer, pages, block.kv_head, std::min(from + i * RUN, to - 1));
+        return list;
+    }
+
+    // A position that no line sees has a weight of 0, which would not cancel a stale NaN.
+    void clear_unseen(const char** values, int64_t index, T* copy) const {
+        std::memcpy(copy, values[index], RUN * size * sizeof(T));
+        values[index] = (const char*)copy;
+        for (int64_t offset = 0, position = low + index * RUN; offset < RUN; offset++, position++)
+            if (position < begin[0] || position >= end[M - 1])
+                for (int64_t i = 0; i < size; i++) copy[place_in_run<T>(size, i, offset)] = 0;
+    }
+
+    // Writes `n` numbers that BF16 holds exactly, as the inputs of a product.
+    static INLINE void write_inputs(const float* x, int64_t n, uint32_t* to) {
+        using Half [[gnu::may_alias]] = bf16;
+        if (PAIRS) SIMD for (int64_t i = 0; i < n; i++) ((Half*)to)[i] = bf16(bits<uint32_t>(x[i]) >> 16);
+        else SIMD for (int64_t i = 0; i < n; i++) to[i] = bits<uint32_t>(x[i] * RAISED);
+    }
+
+    // Returns the query's scale.
+    float read_query(const bf16* from, uint32_t* to) const {
+        float query[MAX_HEAD_SIZE];
+        SIMD for (int64_t i = 0; i < size; i++) query[i] = from_bf16(from[i]);
+        const float scale = layer.fp8_products ? fp8_scale(peak_of(query, size)) : 1;
+        if (layer.fp8_products) SIMD for (int64_t i = 0; i < size; i++) query[i] = round_fp8(query[i] / scale);
+        write_inputs(query, size, to);
+        return scale;
+    }
+
+    float* score_at(int m, int64_t offset) const { return scores + (offset / CHUNK * M + m) * CHUNK + offset % CHUNK; }
+
+    void score(const char* const* keys) const {
+        for (uint64_t offset = 0; offset < uint64_t(width); offset += V * LANES) {
+            Floats sums[M][V] = {};
+            const char* const* runs = keys + offset / RUN;
+            const uint32_t* query = queries[0];
+            for (int64_t byte = offset % RUN * 4, stop = size * RUN * sizeof(T); byte < stop; byte += 4 * RUN) {
+                UNROLL for (int v = 0; v < V * LANES; v += RUN) __builtin_prefetch(runs[v / RUN + RUNS_AHEAD] + byte);
+                multiply_word<T, MAX_HEAD_SIZE / DEPTH, false>(
+                    [&](int v) { return runs[v * LANES / RUN] + byte + v * LANES % RUN * 4; }, query, sums);
+                query += PARTS;
+            }
+            float* to = score_at(0, offset);
+            UNROLL for (int m = 0; m < M; m++) UNROLL for (int v = 0; v < V; v++)
+                store(to + m * CHUNK + v * LANES, sums[m][v]);
+        }
+    }
+
+    // From a line's scores to its rounded weights. Returns their sum.
+    template <bool FP8_PRODUCTS>
+    float soften(int m) const {
+        for (int64_t offset = 0; offset < begin[m] - low; offset++) *score_at(m, offset) = -INF;
+        for (int64_t chunk = (end[m] - low) / CHUNK; chunk < chunks; chunk++) {
+            float* x = score_at(m, chunk * CHUNK);
+            const int32_t seen = end[m] - low - chunk * CHUNK;
+            SIMD for (int32_t i = 0; i < CHUNK; i++) x[i] = i < seen ? x[i] : -INF;
+        }
+        Floats tops = Floats{} - INF, totals = {};
+        for (int64_t chunk = 0; chunk < chunks; chunk++) UNROLL for (int i = 0; i < CHUNK; i += LANES) {
+                const Floats x = load<Floats>(score_at(m, chunk * CHUNK) + i);
+                tops = x > tops ? x : tops;
+            }
+        const float scale = score_scale[m], top = std::ceil(max_of((const float*)&tops, LANES) * scale);
+        for (int64_t chunk = 0; chunk < chunks; chunk++) {
+            const float* x = score_at(m, chunk * CHUNK);
+            float rounded[CHUNK];
+            SIMD for (int i = 0; i < CHUNK; i++) {
+                // Weights below 2^-60 change no sum, and would make products subnormal, which is slow.
+                const float power = fma(x[i], scale, -top), weight = power < -60 ? 0 : exp2_within_range(power);
+                rounded[i] = FP8_PRODUCTS ? round_fp8(weight * PROBABILITY_SCALE) : round_bf16(weight);
+            }
+            UNROLL for (int i = 0; i < CHUNK; i += LANES) totals += load<Floats>(rounded + i);
+            write_inputs(rounded, CHUNK, weights + (chunk * M + m) * CHUNK / DEPTH);
+        }
+        return sum_of((const float*)&totals, LANES);
+    }
+
+    void mix(const char* const* values, Floats (&results)[M][MAX_HEAD_SIZE / LANES]) const {
+        for (int64_t chunk = 0; chunk < chunks; chunk++) {
+            const int64_t runs = std::min<int64_t>(CHUNK_RUNS, (width - chunk * CHUNK + RUN - 1) / RUN);
+            for (int64_t first = 0; first < size / LANES; first += V) {
+                Floats sums[M][V];
+                UNROLL for (int m = 0; m < M; m++) UNROLL for (int v = 0; v < V; v++)
+                    sums[m][v] = chunk ? results[m][first + v] : Floats{};
+                const uint32_t* weight = weights + chunk * M * CHUNK / DEPTH;
+                for (const char *const *run = values + chunk * CHUNK_RUNS, *const *stop = run + runs; run < stop; run++)
+                    for (int64_t byte = first * VECTOR_BYTES; byte < RUN / WORD * 4 * size; byte += 4 * size) {
+                        UNROLL for (int line = 0; line < V * VECTOR_BYTES; line += 64)
+                            __builtin_prefetch(run[RUNS_AHEAD] + byte + line);
+                        multiply_word<T, CHUNK / DEPTH, false>([&](int v) { return *run + byte + v * VECTOR_BYTES; },
+                                                               weight, sums);
+                        weight += PARTS;
+                    }
+                UNROLL for (int m = 0; m < M; m++) UNROLL for (int v = 0; v < V; v++) results[m][first + v] = sums[m][v];
+            }
+        }
+    }
+
+    const Attention& layer;
+    const State& state;
+    const int64_t size;
+    int64_t at[M], begin[M], end[M];  // where each line lies in Q, and the positions that it sees
+    int64_t low, width, chunks;       // the positions that any sees, from the start of a run
+    uint32_t queries[M][MAX_HEAD_SIZE / DEPTH];
+    float score_scale[M];
+    float* scores;      // [chunks][M][CHUNK]
+    uint32_t* weights;  // the same, as inputs
+};
 
 struct Attend {
     const bf16* q;
@@ -25,14 +185,9 @@ struct Attend {
     Weight into;
     Activations out;
 
-    struct Block {
-        const Span* span;
-        int32_t kv_head, first_line, lines;
-    };
-
     void run() const {
         const int64_t count = *batch.tokens.count, group = layer.heads / layer.kv_heads;
-        std::vector<Block> blocks;
+        std::vector<AttentionBlock> blocks;
         int64_t cost = 0;
         for (int32_t head = 0; head < layer.kv_heads && count; head++) {  // outermost, so that threads get equal shares
             for (const Span* span = batch.spans; span < batch.spans + batch.rows; span++) {
@@ -43,102 +198,13 @@ struct Attend {
         }
         float* results = scratch<float, Attend>(count * into.inputs);
         pool->each(blocks.size(), cost, [&](int64_t task) {
-            with_rows(blocks[task].lines, [&](auto M) {
-                layer.is_fp8 ? attend<fp8, M>(blocks[task], results) : attend<bf16, M>(blocks[task], results);
+            const AttentionBlock &block = blocks[task], &next = blocks[std::min<size_t>(task + 1, blocks.size() - 1)];
+            with_rows(block.lines, [&](auto M) {
+                if (layer.is_fp8) BlockAttention<fp8, M>(layer, state, block, q).run(block, next, results);
+                else BlockAttention<bf16, M>(layer, state, block, q).run(block, next, results);
             });
         });
         pool->each(count, 8 * count * into.inputs,
                    [&](int64_t line) { emit(results + line * into.inputs, into, out, line); });
-    }
-
-    template <class T, int M>
-    void attend(const Block& block, float* results) const {
-        constexpr int V = 4 * M <= ACCUMULATORS ? 4 : 2;
-        constexpr float raise = sizeof(T) == 1 ? RAISE : 1, restore = sizeof(T) == 1 ? RESTORE : 1;
-        const int64_t size = layer.head_size, page_size = layer.page_size, group = layer.heads / layer.kv_heads;
-        const int32_t* pages = state.pages_of(block.span->slot);
-        const int shift = __builtin_ctzll(page_size);
-
-        float queries[M * MAX_HEAD_SIZE], score_scale[M], out_scale[M];
-        int64_t at[M], begin[M], end[M];
-        for (int m = 0; m < M; m++) {
-            const int64_t token = (block.first_line + m) / group,
-                          head = block.kv_head * group + (block.first_line + m) % group;
-            at[m] = ((block.span->start + token) * layer.heads + head) * size;
-            const int64_t next = block.span->first + token + 1;
-            end[m] = layer.causal ? next : block.span->first + block.span->count;
-            begin[m] = layer.window ? std::max<int64_t>(next - layer.window, 0) : 0;
-            score_scale[m] = read_query(q + at[m], queries + m * MAX_HEAD_SIZE, raise) *
-                             float(layer.score_scale * M_LOG2E) * restore;
-        }
-        const int64_t low = begin[0] & -page_size, high = end[M - 1], width = (high - low + 2 * PANEL) & -PANEL;
-        float* weights = scratch<float, Block>(M * width) - low;  // indexed by position
-        auto tile = [&](const char* cache, int64_t position) {
-            const int64_t page = pages[std::min(position, high - 1) >> shift];
-            return (const T*)cache + (page * layer.kv_heads + block.kv_head) * page_size * size;
-        };
-        // One head's part of a page is a kilobyte or so, too short for the hardware to prefetch.
-        auto prefetch = [&](const T* from, int64_t positions) {
-            for (int64_t i = 0; i < positions * size; i += 64 / sizeof(T)) __builtin_prefetch(from + i);
-        };
-
-        const int64_t top = (high + page_size - 1) & -page_size;
-        for (int64_t position = low; position < high; position += V * LANES) {
-            Floats sums[M][V] = {};
-            const T* keys[V];
-            UNROLL for (int v = 0; v < V; v++) {
-                const int64_t p = position + v * LANES, offset = p & (page_size - 1), ahead = p + 4 * page_size;
-                keys[v] = tile(layer.keys, p) + offset;
-                const T* next = ahead < top ? tile(layer.keys, ahead) : tile(layer.values, low + ahead - top);
-                prefetch(next + offset * size, LANES);
-            }
-            accumulate(sums, queries, MAX_HEAD_SIZE, keys, page_size, size);
-            UNROLL for (int m = 0; m < M; m++) std::memcpy(weights + m * width + position, sums[m], sizeof sums[m]);
-        }
-
-        for (int m = 0; m < M; m++) {
-            float* line = weights + m * width;
-            std::fill(line + low, line + begin[m], 0.f);
-            std::fill(line + end[m], line + high, 0.f);
-            out_scale[m] =
-                float(layer.v_scale) * restore / soften(line + begin[m], end[m] - begin[m], score_scale[m], raise);
-        }
-
-        for (int64_t feature = 0; feature < size; feature += V * LANES) {
-            Floats sums[M][V] = {};
-            for (int64_t position = low; position < high; position += page_size) {
-                const int64_t skipped = std::max<int64_t>(begin[0] - position, 0);
-                const T* values[V];
-                UNROLL for (int v = 0; v < V; v++) values[v] =
-                    tile(layer.values, position) + skipped * size + feature + v * LANES;
-                if (!feature) prefetch(tile(layer.values, position + 4 * page_size), page_size);
-                accumulate(sums, weights + position + skipped, width, values, size,
-                           std::min(page_size, high - position) - skipped);
-            }
-            UNROLL for (int m = 0; m < M; m++) UNROLL for (int v = 0; v < V; v++) {
-                const Floats scaled = sums[m][v] * out_scale[m];
-                std::memcpy(results + at[m] + feature + v * LANES, &scaled, sizeof scaled);
-            }
-        }
-    }
-
-    // Returns the query's scale.
-    float read_query(const bf16* from, float* query, float raise) const {
-        const int64_t size = layer.head_size;
-        SIMD for (int64_t i = 0; i < size; i++) query[i] = from_bf16(from[i]);
-        const float scale = layer.fp8_products ? fp8_scale(peak_of(query, size)) : 1;
-        if (layer.fp8_products) SIMD for (int64_t i = 0; i < size; i++) query[i] = round_fp8(query[i] / scale);
-        SIMD for (int64_t i = 0; i < size; i++) query[i] *= raise;
-        return scale;
-    }
-
-    // Scores to rounded weights, times `raise`. Returns their sum without it.
-    float soften(float* x, int64_t n, float scale, float raise) const {
-        const float top = std::ceil(max_of(x, n) * scale);
-        // Weights below 2^-60 change no sum, and would make products subnormal, which is slow.
-        SIMD for (int64_t i = 0; i < n; i++) x[i] = exp2_of(std::max(x[i] * scale - top, -60.f));
-        if (layer.fp8_products) SIMD for (int64_t i = 0; i < n; i++) x[i] = round_fp8(x[i] * PROBABILITY_SCALE) * raise;
-        else SIMD for (int64_t i = 0; i < n; i++) x[i] = round_bf16(x[i]) * raise;
-        return sum_of(x, n) / raise;
     }
 };

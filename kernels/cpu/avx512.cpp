@@ -2,4 +2,5 @@
 // Built without those flags, it emulates the same layout and arithmetic, so any CPU can test it.
 #define LANES 16
 #define PAIRS 1
+#define VNNI 1
 #include "library.h"

@@ -3,40 +3,52 @@
 #pragma once
 #include "weights.h"
 
-constexpr int BLOCK_ROWS = 6;
 constexpr int ACCUMULATORS = LANES == 16 ? 24 : 12;  // registers that operands leave free
+constexpr int BLOCK_ROWS = ACCUMULATORS / 2;  // the most that one pass over the weights takes
+constexpr int EVEN_ROWS = 6;  // of each block, where several are needed
 constexpr int MAX_GROUP = 128;
 constexpr int64_t STRETCH = 128;  // steps of a panel that all rows take before any goes on
-constexpr int PREFETCH = 2048;    // bytes ahead
+constexpr int PREFETCH = 2048;    // bytes ahead, for a product that one pass over the weights completes
 
-// For weights of type W: the inputs that one step multiplies, the steps in a word, and the type of the sums.
-template <class W>
-constexpr int STEP_INPUTS = std::is_same_v<W, int8> ? INT8_DEPTH : DEPTH;
-template <class W>
-constexpr int WORD_STEPS = sizeof(W) == 4 ? 1 : 4 / sizeof(W) / STEP_INPUTS<W>;
-template <class W>
-using Sums = std::conditional_t<std::is_same_v<W, int8>, Ints, Floats>;
+// The vectors of outputs that the registers hold for each of M rows: a panel, or half of one.
+template <int M>
+constexpr int VECTORS = 4 * M <= ACCUMULATORS ? 4 : 2;
+
+// sums[m][v] += one word of each output of `vector(v)`, times its inputs from `x + m * X_STRIDE` on.
+template <class W, int64_t X_STRIDE, bool GUARDED, int M, int V, class Sum, class Vector>
+INLINE void multiply_word(const Vector& vector, const uint32_t* x, Sum (&sums)[M][V]) {
+    UNROLL for (int part = 0; part < WORD_STEPS<W>; part++) UNROLL for (int v = 0; v < V; v += 2) {
+        const Ints a = operand<W, GUARDED>(vector(v), part), b = operand<W, GUARDED>(vector(v + 1), part);
+        UNROLL for (int m = 0; m < M; m++) multiply_add(a, b, x[m * X_STRIDE + part], sums[m][v], sums[m][v + 1]);
+    }
+}
+
+// The weights that a block of rows fetches while it multiplies: `bytes` of each half of a panel, from `from` on.
+struct Ahead {
+    const char* from;
+    int64_t gap, bytes;
+};
 
 // sums[M][PANEL] += x[M][STRETCH] times `words` words of a panel whose halves lie `gap` bytes apart.
-// W is uint32_t for a stretch widened beforehand. With many rows, the registers hold half a panel at a time.
+// W is uint32_t for a stretch widened beforehand. A first stretch takes its rows' `starts` in place of their sums.
 template <class W, int M, class Sum>
-void multiply_stretch(const char* weights, int64_t gap, const uint32_t* x, int64_t words, Sum* sums) {
-    constexpr int V = 4 * M <= ACCUMULATORS ? 4 : 2, PARTS = WORD_STEPS<W>;
+void multiply_stretch(const char* weights, int64_t gap, const uint32_t* x, int64_t words, const uint32_t* starts,
+                      Sum* sums, Ahead ahead) {
+    constexpr int V = VECTORS<M>, PARTS = WORD_STEPS<W>;
+    const int64_t pace = (uint32_t(ahead.bytes * V / 4) + uint32_t(words) - 1) / uint32_t(words);
     for (int first = 0; first < 4; first += V, weights += gap) {
         Sum acc[M][V];
-        UNROLL for (int m = 0; m < M; m++) UNROLL for (int v = 0; v < V; v++) acc[m][v] = sums[4 * m + first + v];
-        const char* at = weights;
+        if (starts)
+            UNROLL for (int m = 0; m < M; m++) UNROLL for (int v = 0; v < V; v++)
+                acc[m][v] = Sum(Ints{} + int32_t(starts[m]));
+        else UNROLL for (int m = 0; m < M; m++) UNROLL for (int v = 0; v < V; v++) acc[m][v] = sums[4 * m + first + v];
+        const char *at = weights, *next_block = (const char*)(x + M * STRETCH);
         for (const uint32_t *inputs = x, *end = x + words * PARTS; inputs < end; at += HALF_BYTES, inputs += PARTS) {
-            if (sizeof(W) == 4) __builtin_prefetch(x + M * (STRETCH + inputs - x));  // the next block's
-            else
-                UNROLL for (int v = 0; v < V; v += 2) UNROLL for (int line = 0; line < HALF_BYTES; line += 64)
-                    __builtin_prefetch(at + v / 2 * gap + PREFETCH + line);
-            UNROLL for (int part = 0; part < PARTS; part++) UNROLL for (int v = 0; v < V; v += 2) {
-                const Ints a = operand<W>(at + v / 2 * gap, part),
-                           b = operand<W>(at + v / 2 * gap + VECTOR_BYTES, part);
-                UNROLL for (int m = 0; m < M; m++)
-                    multiply_add(a, b, inputs[m * STRETCH + part], acc[m][v], acc[m][v + 1]);
-            }
+            UNROLL for (int line = 0; line < V * VECTOR_BYTES / 2; line += 64)
+                __builtin_prefetch(ahead.from + line), __builtin_prefetch(ahead.from + ahead.gap + line);
+            ahead.from += pace;
+            if (M >= 5 && PARTS == 1) __builtin_prefetch(next_block), next_block += 4 * M;
+            multiply_word<W, STRETCH, true>([&](int v) { return at + v / 2 * gap + v % 2 * VECTOR_BYTES; }, inputs, acc);
         }
         UNROLL for (int m = 0; m < M; m++) UNROLL for (int v = 0; v < V; v++) sums[4 * m + first + v] = acc[m][v];
     }
@@ -56,7 +68,7 @@ struct Inputs {
     uint32_t* data;
 
     Inputs(const Weight& w, int64_t rows, uint32_t* data)
-        : rows(rows), steps(steps_of(w)), blocks((rows + BLOCK_ROWS - 1) / BLOCK_ROWS), data(data) {}
+        : rows(rows), steps(steps_of(w)), blocks(rows <= BLOCK_ROWS ? 1 : (rows + EVEN_ROWS - 1) / EVEN_ROWS), data(data) {}
 
     static int64_t steps_of(const Weight& w) { return w.inputs / (w.is_int8() ? INT8_DEPTH : DEPTH); }
     static int64_t row_size(const Weight& w) { return padded(steps_of(w)) + LANES; }
@@ -64,7 +76,7 @@ struct Inputs {
 
     uint32_t& start_of(int64_t row) const { return data[rows * padded(steps) + row]; }
 
-    int64_t first_row(int64_t block) const { return block * rows / blocks; }  // even blocks: seven rows are 3 + 4
+    int64_t first_row(int64_t block) const { return block * rows / blocks; }  // even blocks: 13 rows are 4 + 4 + 5
 
     template <class F>
     INLINE void each_block(int64_t step, const F& f) const {
@@ -76,32 +88,37 @@ struct Inputs {
     }
 };
 
-template <class W>
-void multiply_panel(const char* panel, int64_t gap, const Inputs& x, Sums<W>* sums) {
+// What rows from `row` on fetch while they multiply `bytes` of each half from `weights` on. Several passes share the
+// fetching of as many bytes again, so that the memory is busy during all of them.
+template <int M>
+INLINE Ahead ahead_of(const char* weights, int64_t gap, int64_t bytes, const Inputs& x, int64_t row) {
+    if (x.blocks == 1 && VECTORS<M> == 4) return {weights + PREFETCH, gap, bytes};
+    const uint32_t share = (uint32_t(bytes) + uint32_t(x.rows) - 1) / uint32_t(x.rows);
+    return {weights + bytes + share * row, gap, share * M};
+}
+
+// `done(row, rows)` is called as soon as a block's sums are whole, so that its stores drain behind the next block.
+template <class W, class Done>
+void multiply_panel(const char* panel, int64_t gap, const Inputs& x, Sums<W>* sums, const Done& done) {
     constexpr int PARTS = WORD_STEPS<W>;
-    constexpr int64_t BYTES = HALF_BYTES * STRETCH / PARTS;  // of half a stretch
-    for (int64_t row = 0; row < x.rows; row++)
-        std::fill_n(sums + 4 * row, 4, Sums<W>(Ints{} + int32_t(x.start_of(row))));
-    for (int64_t step = 0; step < x.steps; step += STRETCH, panel += BYTES) {
-        if (x.blocks < 4 || PARTS == 1) {
-            x.each_block(step, [&](auto M, int64_t row, const uint32_t* inputs, int64_t length) {
-                multiply_stretch<W, M>(panel, gap, inputs, length / PARTS, sums + 4 * row);
-            });
-            continue;
-        }
-        // Widening takes slots from the multipliers, so many rows share it, through the first-level cache.
+    // Widening takes slots from the multipliers, so many rows share it, through the first-level cache.
+    const bool widened = PARTS > 1 && x.blocks >= (PAIRS ? 3 : 4);
+    for (int64_t step = 0; step < x.steps; step += STRETCH) {
+        const int64_t words = std::min(STRETCH, x.steps - step) / PARTS;
         Ints wide[2][STRETCH][2];
-        for (int64_t word = 0; word < std::min(STRETCH, x.steps - step) / PARTS; word++)
+        for (int64_t word = 0; widened && word < words; word++)
             UNROLL for (int part = 0; part < PARTS; part++) UNROLL for (int v = 0; v < 4; v++)
                 wide[v / 2][word * PARTS + part][v % 2] =
-                    operand<W>(panel + v / 2 * gap + word * HALF_BYTES + v % 2 * VECTOR_BYTES, part);
-        int64_t ahead = BYTES;
+                    operand<W, true>(panel + v / 2 * gap + word * HALF_BYTES + v % 2 * VECTOR_BYTES, part);
         x.each_block(step, [&](auto M, int64_t row, const uint32_t* inputs, int64_t length) {
-            for (; ahead * x.rows < BYTES * (x.rows + row + M);
-                 ahead += 64)  // each block fetches its share of the next stretch
-                __builtin_prefetch(panel + ahead), __builtin_prefetch(panel + gap + ahead);
-            multiply_stretch<uint32_t, M>((const char*)wide, sizeof wide[0], inputs, length, sums + 4 * row);
+            const uint32_t* starts = step ? nullptr : &x.start_of(row);
+            const Ahead ahead = ahead_of<M>(panel, gap, words * HALF_BYTES, x, row);
+            if (widened)
+                multiply_stretch<uint32_t, M>((const char*)wide, sizeof wide[0], inputs, length, starts, sums + 4 * row, ahead);
+            else multiply_stretch<W, M>(panel, gap, inputs, words, starts, sums + 4 * row, ahead);
+            if (step + STRETCH >= x.steps) done(row, M);
         });
+        panel += words * HALF_BYTES;
     }
 }
 
@@ -120,8 +137,9 @@ void multiply_blocks(const Weight& w, int64_t first, int64_t count, const Inputs
         const char* weights = w.values + packed_offset(w, first, step / PARTS);
         const int64_t within = step % STRETCH, words = std::min<int64_t>(STEPS, x.steps - step) / PARTS;
         x.each_block(step - within, [&](auto M, int64_t row, const uint32_t* inputs, int64_t) {
-            Floats partial[4 * M] = {};
-            multiply_stretch<fp8, M>(weights, gap, inputs + within, words, partial);
+            Floats partial[4 * M];
+            const Ahead ahead = ahead_of<M>(weights, gap, words * HALF_BYTES, x, row);
+            multiply_stretch<fp8, M>(weights, gap, inputs + within, words, &x.start_of(row), partial, ahead);
             for (int m = 0; m < M; m++) {
                 const float input_scale = blocked_inputs ? scales_of(row + m)[block] : 1;
                 for (int v = 0; v < 4; v++) sums[4 * (row + m) + v] += partial[4 * m + v] * (scales[v] * input_scale);
@@ -159,27 +177,34 @@ void multiply_group(const Inputs& inputs, const Weight& w, int64_t first, int64_
     float* sums = scratch<float, Weight>(rows * MAX_GROUP);  // under INT8 weights, it holds int32
     if (w.quantized()) prefetch_vector(w.scales + first, count);
     if (w.bias) prefetch_vector(w.bias + first, count);
+    const bool is_int8 = w.is_int8(), scaled = w.quantized() && !w.blocked(), by_token = w.scaled_by_token();
+    const float restore = w.is_fp8() && !PAIRS ? RESTORE : 1;
+    const float *scales = scaled ? w.scales + first : nullptr, *bias = w.bias ? w.bias + first : nullptr;
+    auto finish = [&](int64_t row) {
+        float line[MAX_GROUP];
+        const float scale = by_token ? *scales_of(row) : 1;
+        for (uint64_t i = 0; i < uint64_t(count); i += LANES) {
+            Floats value = load<Floats>(sums + (i / PANEL * rows + row) * PANEL + i % PANEL);
+            if (is_int8) value = __builtin_convertvector((Ints)value, Floats);
+            value = value * restore * scale;
+            if (scales) value *= load_some(scales + i, count - i);
+            if (bias) value += load_some(bias + i, count - i);
+            store(line + i, value);
+        }
+        epilogue(row, line);
+    };
     for (int64_t column = 0; column < count; column += PANEL) {
         const char* panel = w.values + packed_offset(w, first + column, 0);
         Floats* into = (Floats*)(sums + column * rows);
-        if (w.blocked())
+        auto done = [&](int64_t row, int64_t n) __attribute__((noinline)) {
+            for (int64_t m = 0; m < n && column + PANEL >= count; m++) finish(row + m);
+        };
+        if (w.blocked()) {
             multiply_blocks(w, first + column, std::min<int64_t>(PANEL, count - column), inputs, scales_of, into);
-        else if (w.is_int8()) multiply_panel<int8>(panel, gap, inputs, (Ints*)into);
-        else (w.is_fp8() ? multiply_panel<fp8> : multiply_panel<bf16>)(panel, gap, inputs, into);
-    }
-    for (int64_t row = 0; row < rows; row++) {
-        float line[MAX_GROUP];
-        for (int64_t column = 0; column < count; column += PANEL)
-            std::memcpy(line + column, sums + column * rows + row * PANEL, 4 * PANEL);
-        if (w.is_int8()) SIMD for (int64_t i = 0; i < count; i++) line[i] = float(load<int32_t>(line + i));
-        if (w.quantized()) {
-            const float restore = w.is_fp8() && !PAIRS ? RESTORE : 1;
-            const float scale = w.scaled_by_token() ? *scales_of(row) : 1;
-            SIMD for (int64_t i = 0; i < count; i++) line[i] = line[i] * restore * scale;
-            if (!w.blocked()) SIMD for (int64_t i = 0; i < count; i++) line[i] *= w.scales[first + i];
-        }
-        if (w.bias) SIMD for (int64_t i = 0; i < count; i++) line[i] += w.bias[first + i];
-        epilogue(row, line);
+            done(0, rows);
+        } else if (w.is_int8()) multiply_panel<int8>(panel, gap, inputs, (Ints*)into, done);
+        else if (w.is_fp8()) multiply_panel<fp8>(panel, gap, inputs, into, done);
+        else multiply_panel<bf16>(panel, gap, inputs, into, done);
     }
 }
 
@@ -205,27 +230,11 @@ struct Linear {
 
     void run() const {
         multiply(x, weight, *tokens.count, PANEL, [&](int64_t row, int64_t first, const float* values, int64_t count) {
-            SIMD for (int64_t i = 0; i < count; i++) product[row * weight.outputs + first + i] = values[i];
-        });
-    }
-};
-
-// The memory's own speed, as a yardstick for the kernels. Four streams a thread were the fastest way to read.
-struct Read {
-    const char* data;
-    int64_t bytes;
-    int32_t* checksum;
-
-    void run() const {
-        constexpr int64_t CHUNK = 1 << 18, STREAM = CHUNK / 4;
-        pool->each(bytes / CHUNK, bytes, [&](int64_t task) {
-            Ints sum = {};
-            for (const char *at = data + task * CHUNK, *end = at + STREAM; at < end; at += 64)
-                UNROLL for (int stream = 0; stream < 4; stream++) UNROLL for (int i = 0; i < 64; i += VECTOR_BYTES)
-                    sum ^= load<Ints>(at + stream * STREAM + i);
-            int32_t folded = 0;
-            UNROLL for (int lane = 0; lane < LANES; lane++) folded ^= sum[lane];
-            __atomic_fetch_xor(checksum, folded, __ATOMIC_RELAXED);
+            float* to = product + row * weight.outputs + first;
+            if (count == PANEL) std::memcpy(to, values, 4 * PANEL);
+            else std::memcpy(to, values, 4 * count);
+            if (row + EVEN_ROWS < *tokens.count)  // rows lie too far apart for the hardware to prefetch
+                for (int i = 0; i < PANEL; i += 16) __builtin_prefetch(to + EVEN_ROWS * weight.outputs + i, 1);
         });
     }
 };

@@ -181,6 +181,23 @@ struct SiluMul {
     }
 };
 
+// The cache holds each head's K and V in *runs* of positions, as words that the products of attention read like weights.
+// A run of K is [feature / word][position][word], and one of V is [position / word][feature][word].
+constexpr int RUN = 16;
+
+template <class T>
+INLINE T* run_of(char* cache, const Attention& layer, const int32_t* pages, int64_t kv_head, int64_t position) {
+    const int64_t page = pages[position >> __builtin_ctzll(layer.page_size)];
+    const int64_t offset = position & (layer.page_size - RUN);
+    return (T*)cache + ((page * layer.kv_heads + kv_head) * layer.page_size + offset) * layer.head_size;
+}
+
+template <class T>
+INLINE int64_t place_in_run(uint32_t outputs, uint32_t output, uint32_t input) {
+    constexpr int WORD = 4 / sizeof(T);
+    return input / WORD * outputs * WORD + place_in_words<T>(output, input % WORD);
+}
+
 struct Rope {
     const float* qkv;
     Attention layer;
@@ -192,20 +209,16 @@ struct Rope {
         const int64_t size = layer.head_size, heads = layer.heads + 2 * layer.kv_heads, count = *batch.tokens.count;
         pool->each(count, 16 * heads * size * count, [&](int64_t line) {
             const Item& token = batch.tokens.table[line];
-            const int64_t page = state.pages_of(token.slot)[token.position / layer.page_size];
-            const int64_t offset = token.position % layer.page_size;
             for (int64_t head = 0; head < heads; head++) {
                 const int64_t kv = head - layer.heads;  // below 0 for Q
                 float x[MAX_HEAD_SIZE];
                 SIMD for (int64_t i = 0; i < size; i++) x[i] = round_bf16(qkv[(line * heads + head) * size + i]);
                 if (kv < layer.kv_heads) rotate(x, kv < 0 ? layer.q_norm_weight : layer.k_norm_weight, token.position);
                 if (kv < layer.kv_heads && layer.key_balance) balance(x, head);
-                const int64_t tile = (page * layer.kv_heads + kv % layer.kv_heads) * size * layer.page_size;
                 if (kv < 0)
                     SIMD for (int64_t i = 0; i < size; i++) q[(line * layer.heads + head) * size + i] = to_bf16(x[i]);
-                else if (kv < layer.kv_heads)
-                    store(x, layer.k_scale, layer.keys, tile + offset, layer.page_size, token.slot);
-                else store(x, layer.v_scale, layer.values, tile + offset * size, 1, token.slot);
+                else if (layer.is_fp8) store<fp8>(x, kv, token);
+                else store<bf16>(x, kv, token);
             }
         });
     }
@@ -231,22 +244,29 @@ struct Rope {
         hadamard(x, size);
     }
 
-    void store(float* x, float scale, char* cache, int64_t at, int64_t stride, int slot) const {
-        const int64_t size = layer.head_size;
+    // `kv` counts the heads of K, then those of V.
+    template <class T>
+    void store(const float* x, int64_t kv, const Item& token) const {
+        const bool is_key = kv < layer.kv_heads;
+        const int64_t size = layer.head_size, offset = token.position % RUN;
+        const float scale = is_key ? layer.k_scale : layer.v_scale;
+        T codes[MAX_HEAD_SIZE];
         int clipped = 0, faults = 0;
         for (int64_t i = 0; i < size; i++) {
-            x[i] /= scale;
-            clipped += std::fabs(x[i]) > FP8_LIMIT, faults += !(std::fabs(x[i]) < INF);
+            const float value = x[i] / scale;
+            clipped += std::fabs(value) > FP8_LIMIT, faults += !(std::fabs(value) < INF);
+            codes[i] = sizeof(T) == 1 ? to_fp8(value) : to_bf16(value);
         }
-        if (layer.is_fp8) {
-            fp8 codes[MAX_HEAD_SIZE];
-            SIMD for (int64_t i = 0; i < size; i++) codes[i] = to_fp8(x[i]);
-            for (int64_t i = 0; i < size; i++) cache[at + i * stride] = codes[i];
-        } else {
-            for (int64_t i = 0; i < size; i++) ((bf16*)cache)[at + i * stride] = to_bf16(x[i]);
+        T* run = run_of<T>(is_key ? layer.keys : layer.values, layer, state.pages_of(token.slot),
+                           is_key ? kv : kv - layer.kv_heads, token.position);
+        for (int64_t i = 0; i < size; i += 4) {
+            T* to = run + (is_key ? place_in_run<T>(RUN, offset, i) : place_in_run<T>(size, i, offset));
+            if (is_key) UNROLL for (int j = 0; j < 4; j++) to[place_in_run<T>(RUN, 0, j)] = codes[i + j];
+            else UNROLL for (int j = 0; j < 4; j++) to[place_in_words<T>(j, 0)] = codes[i + j];
         }
         if (batch.draft) return;
-        if (clipped && layer.is_fp8) __atomic_fetch_add(&state.slots[slot].clipped, clipped, __ATOMIC_RELAXED);
-        if (faults) __atomic_fetch_add(&state.slots[slot].faults, faults, __ATOMIC_RELAXED);
+        Slot& slot = state.slots[token.slot];
+        if (clipped && layer.is_fp8) __atomic_fetch_add(&slot.clipped, clipped, __ATOMIC_RELAXED);
+        if (faults) __atomic_fetch_add(&slot.faults, faults, __ATOMIC_RELAXED);
     }
 };

@@ -5,6 +5,7 @@
 #include "attention.h"
 #include "experts.h"
 #include "head.h"
+#include "yardsticks.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -34,8 +35,9 @@ KERNEL(lm_head, LmHead)
 KERNEL(finish, Finish)
 KERNEL(look_up, LookUp)
 KERNEL(read, Read)
+KERNEL(spin, Spin)
 
-EXPORT const int64_t fp8spec_panel = PANEL, fp8spec_tile = TILE;
+EXPORT const int64_t fp8spec_panel = PANEL, fp8spec_tile = TILE, fp8spec_run_length = RUN, fp8spec_pairs = PAIRS;
 
 // The limits that fp8spec/kernels/support.py must keep within.
 EXPORT const int64_t fp8spec_max_head_size = MAX_HEAD_SIZE;

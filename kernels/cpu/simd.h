@@ -7,9 +7,16 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 #endif
+#if defined(__AVX512F__) || (defined(__AVX2__) && LANES == 8) || (defined(__SSE2__) && LANES == 4)
+#define VECTOR_OPERAND "+v"
+#elif defined(__aarch64__) && LANES == 4
+#define VECTOR_OPERAND "+w"
+#else
+#define VECTOR_OPERAND "+m"
+#endif
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 24")
 #define SIMD _Pragma("omp simd")
 
 using bf16 = uint16_t;
@@ -35,6 +42,19 @@ INLINE T load(const void* from) {
     return value;
 }
 
+template <class T>
+INLINE void store(void* to, T value) {
+    std::memcpy(to, &value, sizeof value);
+}
+
+// Up to a whole vector; the rest is 0.
+INLINE Floats load_some(const float* from, int64_t n) {
+    if (n >= LANES) return load<Floats>(from);
+    Floats some = {};
+    for (int64_t i = 0; i < n; i++) some[i] = from[i];
+    return some;
+}
+
 // For a short vector that comes from memory once a step, and would stall its first use.
 INLINE void prefetch_vector(const float* from, int64_t n) {
     for (int64_t i = 0; i < n + 15; i += 16) __builtin_prefetch(from + i);
@@ -51,27 +71,18 @@ INLINE Floats fma(Floats a, float b, Floats c) {
 #endif
 }
 
+INLINE float fma(float a, float b, float c) {
+#if defined(__FMA__)
+    return __builtin_fmaf(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
 // FP8 bits moved into a float's fields give the value times 2^-120, subnormals included. The other factor is
 // multiplied by RAISE beforehand, and the sum by RESTORE afterwards. All three steps are exact.
 constexpr float RAISE = 0x1p96f, RESTORE = 0x1p24f;
 constexpr int32_t FP8_FIELDS = int32_t(0x87F00000);
-
-INLINE Floats widen(const fp8* from) {
-    Ints wide;
-#if defined(__AVX512F__)
-    wide = (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from));
-#elif defined(__AVX2__) && LANES == 8
-    wide = (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
-#else
-    UNROLL for (int i = 0; i < LANES; i++) wide[i] = from[i];
-#endif
-    return (Floats)(wide << 20 & FP8_FIELDS);
-}
-
-INLINE Floats widen(const bf16* from) {
-    using Halves = bf16 __attribute__((vector_size(2 * LANES)));
-    return (Floats)(__builtin_convertvector(load<Halves>(from), Ints) << 16);
-}
 
 INLINE float from_bf16(bf16 value) { return bits<float>(uint32_t(value) << 16); }
 
@@ -101,13 +112,16 @@ INLINE int8_t round_int8(float x) {
 }
 
 // libm's exp and log neither vectorize nor promise the same bits everywhere. These are good to about an ulp.
-INLINE float exp2_of(float x) {
-    float clamped = x < -126 ? -126 : x > 126 ? 126 : x;
-    float shifted = clamped + 0x1.8p23f, f = clamped - (shifted - 0x1.8p23f);
-    float p = 9.6181291e-3f + f * (1.3333558e-3f + f * (1.5403530e-4f + f * 1.5252734e-5f));
-    p = 1 + f * (0.69314718f + f * (0.24022651f + f * (5.5504109e-2f + f * p)));
-    return x < -126 ? 0 : p * bits<float>((bits<uint32_t>(shifted) + 127) << 23);
+INLINE float exp2_within_range(float x) {  // from -126 to 126
+    constexpr float SHIFT = 0x1.8p23f + 127;  // leaves the biased exponent in the lowest bits
+    const float shifted = x + SHIFT, f = x - (shifted - SHIFT);
+    float p = 1.53533622e-4f;
+    UNROLL for (float term : {1.33988748e-3f, 9.61843736e-3f, 5.55033247e-2f, 2.40226479e-1f, 6.93147203e-1f, 1.f})
+        p = fma(p, f, term);
+    return p * bits<float>(bits<uint32_t>(shifted) << 23);
 }
+
+INLINE float exp2_of(float x) { return x < -126 ? 0 : exp2_within_range(x > 126 ? 126 : x); }
 
 INLINE float exp_of(float x) { return exp2_of(x * 1.44269504f); }
 

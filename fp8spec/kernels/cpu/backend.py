@@ -75,9 +75,15 @@ class CpuKernels:
         return replace(weight, values=packed.view(weight.values.dtype))
 
     def view_cache(self, layer: Attention) -> tuple[Tensor, Tensor]:
-        k, v = layer.cache
-        size = layer.head_size
-        return k.unflatten(-1, (size, -1)).transpose(-1, -2), v.unflatten(-1, (-1, size))
+        """This is `place_in_run` of kernels/cpu/layers.h."""
+        run, word = self._constant("run_length"), 4 // layer.cache.itemsize
+        mixed = 4 if word == 4 and self._constant("pairs") else 1  # outputs whose pairs of inputs lie side by side
+
+        def split(cache: Tensor, outputs: int, inputs: int) -> Tensor:
+            return cache.unflatten(-1, (-1, inputs // word, outputs // mixed, word // 2, mixed, 2))
+
+        k, v = split(layer.cache[0], run, layer.head_size), split(layer.cache[1], layer.head_size, run)
+        return torch.einsum("phrabcde->phrbdace", k), torch.einsum("phrabcde->phracebd", v)
 
     def compile(self, works: list[Callable[[], None]]) -> None:
         pass
@@ -228,6 +234,10 @@ class CpuKernels:
         """Stream a tensor through the kernels' own threads, to measure the memory's bandwidth."""
         self._call("read", tensor, tensor.nbytes, self._buffer("checksum", torch.int32, 1))
 
+    def spin(self, multiplications: int, int8: bool) -> None:
+        """Multiply and add as a product does, but within the registers, to measure the processor's peak."""
+        self._call("spin", multiplications, int8)
+
     def _constant(self, name: str) -> int:
         try:
             return ctypes.c_int64.in_dll(self._library, f"fp8spec_{name}").value
@@ -261,7 +271,7 @@ class CpuKernels:
         """Every layer reuses the same few buffers, so they stay in the cache. Recorded calls keep outgrown ones."""
         size = math.prod(shape)
         if name not in self._buffers or self._buffers[name].numel() < size:
-            self._buffers[name] = torch.empty(2 ** size.bit_length(), dtype=dtype)
+            self._buffers[name] = allocate(2 ** size.bit_length() * dtype.itemsize, self.device).view(dtype)
         return self._buffers[name][:size].view(shape)
 
     def _activations(self, into: Weight, items: Items) -> Activations:

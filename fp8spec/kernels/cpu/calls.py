@@ -12,6 +12,7 @@ from torch import Tensor
 from fp8spec.kernels.tensors import Activations, Attention, Batch, DraftHead, Items, Router, Routes, State, Weight
 from fp8spec.layout import DraftPass
 
+_X86_ISAS = ("avx512", "avx_vnni", "avx512_vnni", "avx2")
 _RECORD_BYTES = 512  # sizeof(Call)
 _Bundle = Weight | Activations | Attention | Items | Router | Routes | DraftPass | DraftHead | Batch | State
 
@@ -27,7 +28,7 @@ def available_isas() -> list[str]:
     if (portable := library_path("portable")) is None:
         return []
     probe = ctypes.CDLL(portable)
-    return [isa for isa in ("avx512", "avx2") if library_path(isa) and probe[f"fp8spec_has_{isa}"]()] + ["portable"]
+    return [isa for isa in _X86_ISAS if library_path(isa) and probe[f"fp8spec_has_{isa}"]()] + ["portable"]
 
 
 class Calls:
