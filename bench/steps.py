@@ -16,6 +16,7 @@ from figures import describe_machine, save, subplots
 
 from fp8spec import LLM, SamplingParams
 from fp8spec.engine.loop import Engine
+from fp8spec.kernels.cpu.backend import CpuKernels
 from fp8spec.layout import DrafterTraits, Limits, Row
 from fp8spec.microbench.bandwidth import SWEEP_BYTES, sweeper
 from fp8spec.microbench.results import write_results
@@ -26,6 +27,8 @@ from fp8spec.scheduler.scheduler import Scheduler
 from fp8spec.scheduler.sequence import Sequence
 
 PARTS = ("verify", "draft", "host")
+PROMPT = 512  # tokens
+PEAK_TOKENS = 64  # the peak is timed on as many multiplications as these need
 
 
 def time_steps(
@@ -44,6 +47,33 @@ def time_steps(
             samples[result[Row.SUBMITTED]].append((timing.verify, timing.draft, wall - timing.verify - timing.draft))
     engine.abort("timed")
     return {k: dict(zip(PARTS, map(statistics.median, zip(*samples[k], strict=True)), strict=True)) for k in lengths}
+
+
+def time_prefill(engine: Engine, text: list[int], rounds: int) -> dict[str, float]:
+    """On a CPU, with a dense model. The peak is measured before and after each prompt, since the clock changes."""
+    kernels, target = engine.kernels, engine.setup.target
+    assert isinstance(kernels, CpuKernels)
+    layers = target.spec.layers
+    weights = sum(m.outputs * m.inputs for layer in layers for block in layer.blocks for m in block.matrices.values())
+    attention = sum(layer.mixer.heads * layer.mixer.head_size for layer in layers) * PROMPT  # K and V, half of it each
+    int8 = any(format.int8 for format in target.spec.quantization.formats)
+
+    def at_peak() -> float:
+        start = time.perf_counter()
+        kernels.spin(PEAK_TOKENS * weights, int8)
+        kernels.spin(PEAK_TOKENS * attention, int8=False)
+        return (time.perf_counter() - start) * PROMPT / PEAK_TOKENS
+
+    shares, rates = [], []
+    for index in range(rounds):
+        engine.add(Request("timed", text[index : index + PROMPT], SamplingParams(max_tokens=1)))
+        before, start = at_peak(), time.perf_counter()
+        while engine.busy:
+            engine.step()
+        seconds = time.perf_counter() - start
+        shares.append((before + at_peak()) / 2 / seconds)
+        rates.append(PROMPT / seconds)
+    return {"tokens_per_s": statistics.median(rates), "of_peak": statistics.median(shares)}
 
 
 def time_scheduling(queue: int) -> float:
@@ -102,6 +132,8 @@ def main() -> None:
         "ten times the context: bytes": read_by(target, 10 * args.context) / read_by(target, args.context),
         "ten times the queue: scheduling time": time_scheduling(10_000) / time_scheduling(1000),
     }
+    if isinstance(engine.kernels, CpuKernels) and not engine.runner.step.target.moe_blocks:
+        report["prefill"] = time_prefill(engine, text, rounds=9)
     args.output.mkdir(parents=True, exist_ok=True)
     write_results(args.output / "steps.json", report)
     axes = subplots(1)

@@ -128,8 +128,11 @@ def _check_command(model: str, output: Path, reports: Path) -> str:
 def _write(model: str, output: Path, recipe: "Recipe", draft: str | None) -> dict[str, tuple[int, int]]:
     # Each tensor is mapped afresh. Asking torch for huge pages halves the time that the kernel spends on that.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    from fp8spec.kernels.advice import serving_device, why_int8_is_faster
     from fp8spec.quantize import pipeline
 
+    if recipe.scheme != "int8" and (why := why_int8_is_faster(serving_device() or "")):
+        log.info("to serve on this machine, --scheme int8 is faster: %s. Only fp8spec loads it", why)
     return pipeline.quantize(model, output, recipe, draft)
 
 

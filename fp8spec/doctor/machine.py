@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from fp8spec.errors import Fp8SpecError
+from fp8spec.kernels.advice import serving_device, why_int8_is_faster
 from fp8spec.kernels.cpu import backend as cpu
 from fp8spec.kernels.gpu import compute_units, gpu_target, why_no_gpu
 
@@ -38,11 +39,15 @@ def examine(backend: str) -> Iterator[Finding]:
         yield _c_compiler()
         if torch.cuda.device_count() > 1:
             yield _shared_memory()
+        if target := serving_device():
+            yield _faster_scheme(target)
     elif backend in ("auto", "triton") and (missing := _missing_gpu(wanted=backend == "triton")):
         yield missing
     elif backend != "reference":
         isas = cpu.available_isas()
         yield Finding("CPU kernels", ", ".join(isas) or "missing", None if isas else cpu.NOT_BUILT)
+        if isas:
+            yield _faster_scheme("cpu")
 
 
 def examine_compiler() -> Iterator[Finding]:
@@ -68,6 +73,11 @@ def _architecture() -> Finding:
         return Finding("GPU", str(error), f"if the host also has an Instinct or an H100, choose it with {variable}")
     part = "; a partition, or a smaller part" if units < _FEWEST_UNITS.get(target, 0) else ""
     return Finding("GPU", f"{torch.cuda.get_device_name()} ({target}), {units} compute units{part}")
+
+
+def _faster_scheme(device: str) -> Finding:
+    why = why_int8_is_faster(device)
+    return Finding("faster scheme", f"`quantize --scheme int8`: {why}" if why else "neither: FP8 and INT8 are native")
 
 
 def _shared_memory() -> Finding:

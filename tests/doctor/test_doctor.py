@@ -90,6 +90,22 @@ def test_each_card_and_partition_gets_its_own_counts(host, gpu, units, xcds, par
     assert (kernels.gpu.units, kernels.gpu.xcds) == (units, xcds)
 
 
+@pytest.mark.parametrize(
+    ("setup", "advice"),
+    [
+        ((), "--scheme int8`: a CPU"),
+        (("rocm", "amd", "gfx90a"), "--scheme int8`: an MI250X"),
+        (("rocm", "amd", "gfx942"), "neither"),
+        (("cuda", "nvidia", "A100"), None),
+        ((None, "amd"), None),
+    ],
+)
+def test_it_says_which_scheme_is_faster_here(host, setup, advice):
+    host(*setup)
+    said = [finding.detail for finding in machine.examine("auto") if finding.subject == "faster scheme"]
+    assert [advice in detail for detail in said] == ([True] if advice else [])
+
+
 @pytest.mark.parametrize(("count", "mib", "code"), [(1, 64, 0), (8, 64, 1), (8, 1024, 0)])
 def test_several_gpus_need_more_shared_memory_than_docker_gives(host, monkeypatch, count, mib, code):
     host("rocm", "amd", "gfx942", count=count)

@@ -114,3 +114,12 @@ def test_scales_must_fit_the_format(format):
     values, scales = formats.E4M3FN.quantize(torch.ones(4, 256))
     with pytest.raises(ValueError, match=f"format '{format.name}' needs scales of shape"):
         Weight(values, 4, 256, scales, format=format)
+
+
+def test_a_variable_chooses_the_build(monkeypatch):
+    assert f"({available_isas()[0]}," in CpuKernels().name
+    monkeypatch.setenv("FP8SPEC_CPU_KERNELS", "Portable")
+    assert "(portable," in CpuKernels().name
+    monkeypatch.setenv("FP8SPEC_CPU_KERNELS", "avx3")
+    with pytest.raises(Fp8SpecError, match=r"no avx3 kernels; FP8SPEC_CPU_KERNELS may be .*portable"):
+        CpuKernels()

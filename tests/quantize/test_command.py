@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from fp8spec.cli import quantize as command
 from fp8spec.cli.main import app
+from fp8spec.kernels.advice import serving_device
 from fp8spec.quantize import pairing
 from fp8spec.quantize.pairing import Pairing
 from fp8spec.text.tokenizer import Tokenizer
@@ -28,6 +29,7 @@ def test_the_command_needs_no_compiler_and_reports_on_the_pair(target, draft, tm
     assert f"fp8spec eval 'my model' --baseline {target}\n" in run.stdout
     assert run.stdout.endswith("fp8spec serve 'my model'\n")
     assert "checking the model" in run.stderr.splitlines()[0]
+    assert ("--scheme int8 is faster" in run.stderr.splitlines()[1]) == (serving_device() in ("cpu", "gfx90a"))
     assert "Quantizing the draft: 0 of 2 layers" in run.stderr and "Quantizing the draft: 2 of 2" in run.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["my model"]
 

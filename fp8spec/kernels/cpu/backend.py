@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -34,6 +35,7 @@ from fp8spec.utils.arithmetic import ceil_div
 __all__ = ["NOT_BUILT", "CpuKernels", "available_isas"]
 
 NOT_BUILT = "the CPU kernels are not built; install a C++ compiler, then fp8spec again"
+ISA_VARIABLE = "FP8SPEC_CPU_KERNELS"
 _STALE = "the compiled CPU kernels do not match this version of fp8spec; install it again"
 _ARENA_BYTES = 256 * 2**20
 _GUARD = 64  # the GEMM's loads start a few bytes before a matrix
@@ -50,9 +52,9 @@ class CpuKernels:
         if path is None:
             if not available_isas():
                 raise Fp8SpecError(NOT_BUILT)
-            isa = isa or available_isas()[0]
+            isa = isa or os.environ.get(ISA_VARIABLE, "").strip().lower() or available_isas()[0]
             if isa not in available_isas():
-                raise Fp8SpecError(f"this CPU has no {isa} kernels; it can run {', '.join(available_isas())}")
+                raise Fp8SpecError(f"this CPU has no {isa} kernels; {ISA_VARIABLE} may be {', '.join(available_isas())}")
         self.name = f"cpu ({isa}, {torch.get_num_threads()} threads; FP8 is widened in registers)"
         self._library = ctypes.CDLL(path or library_path(str(isa)))
         self._panel = self._constant("panel")
