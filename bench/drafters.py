@@ -1,4 +1,4 @@
-"""The default mix of a draft model and a lookup, against each drafter alone, with one client. Writes drafters.json.
+"""The default mix of a draft model and a lookup, against each drafter alone and none. Writes drafters.json.
 
     python bench/drafters.py smollm-fp8 --prompts spec_bench.jsonl --output results
 
@@ -11,10 +11,11 @@ from itertools import islice
 from pathlib import Path
 
 from figures import describe_machine
-from lanes import WORKLOADS, prompts_of, race
+from lanes import WORKLOADS, Lane, prompts_of, race
 
 from fp8spec import LLM, SamplingParams
 from fp8spec.microbench.results import write_results
+from fp8spec.utils.arithmetic import ceil_div
 
 SETTINGS = {
     "plain": {"method": "none"},
@@ -25,35 +26,43 @@ SETTINGS = {
 }
 
 
+def compare(lanes: dict[str, Lane]) -> dict[str, object]:
+    plain = lanes["plain"]
+    whole = {name: lane.seconds + lane.prefill_seconds for name, lane in lanes.items()}
+    return {
+        "tokens": plain.tokens,
+        "plain_tokens_per_s": plain.tokens / plain.seconds,
+        "speed_over_plain": {name: lane.tokens / lane.seconds / (plain.tokens / plain.seconds) for name, lane in lanes.items()},
+        "first_token_over_plain": {name: lane.prefill_seconds / plain.prefill_seconds for name, lane in lanes.items()},
+        "whole_over_plain": {name: whole["plain"] / seconds for name, seconds in whole.items()},
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path, help="a checkpoint with a draft folder")
     parser.add_argument("--prompts", type=Path, required=True)
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--count", type=int, default=6, help="prompts in each workload")
+    parser.add_argument("--settings", nargs="+", choices=list(SETTINGS)[1:], default=list(SETTINGS)[1:])
+    parser.add_argument("--clients", type=int, nargs="+", choices=range(1, 65), default=[1], metavar="1..64")
+    parser.add_argument("--count", type=int, default=6, help="prompts for each measurement, at the least")
+    parser.add_argument("--skip", type=int, default=0, help="prompts to pass over at the start of each workload")
     parser.add_argument("--longest", type=int, default=400, help="characters; longer chat prompts are passed over")
     parser.add_argument("--tokens", type=int, default=128)
     args = parser.parse_args()
-    common = {"max_model_len": 2048, "max_num_seqs": 1, "enable_prefix_caching": False}
-    engines = {name: LLM(args.model, speculative_config=line, **common).engine for name, line in SETTINGS.items()}
+    common = {"max_model_len": 2048, "max_num_seqs": max(args.clients), "enable_prefix_caching": False}
+    names = "plain", *args.settings
+    engines = {name: LLM(args.model, speculative_config=SETTINGS[name], **common).engine for name in names}
     race(engines, [[list(range(100, 132))]], SamplingParams(max_tokens=1))  # first touches of memory
     report = {"version": 1, "machine": describe_machine(), "runs": []}
     for workload in args.workloads:
-        prompts = islice(prompts_of(workload, args.prompts, engines["plain"], args.longest), args.count)
-        lanes = race(engines, [[prompt] for prompt in prompts], SamplingParams(temperature=0, max_tokens=args.tokens))
-        plain = lanes["plain"]
-        run = {
-            "workload": workload,
-            "tokens": plain.tokens,
-            "plain_tokens_per_s": plain.tokens / plain.seconds,
-            "speed_over_plain": {name: plain.seconds / lane.seconds for name, lane in lanes.items()},
-            "first_token_over_plain": {
-                name: lane.prefill_seconds / plain.prefill_seconds for name, lane in lanes.items()
-            },
-        }
-        report["runs"].append(run)
-        print(run, flush=True)
+        prompts = islice(prompts_of(workload, args.prompts, engines["plain"], args.longest), args.skip, None)
+        for clients in args.clients:
+            batches = [list(islice(prompts, clients)) for _ in range(ceil_div(args.count, clients))]
+            lanes = race(engines, batches, SamplingParams(temperature=0, max_tokens=args.tokens))
+            report["runs"].append({"workload": workload, "clients": clients} | compare(lanes))
+            print(report["runs"][-1], flush=True)
     args.output.mkdir(parents=True, exist_ok=True)
     write_results(args.output / "drafters.json", report)
 

@@ -33,9 +33,10 @@ struct Ahead {
 // W is uint32_t for a stretch widened beforehand. A first stretch takes its rows' `starts` in place of their sums.
 template <class W, int M, class Sum>
 void multiply_stretch(const char* weights, int64_t gap, const uint32_t* x, int64_t words, const uint32_t* starts,
-                      Sum* sums, Ahead ahead) {
+                      Sum* sums, const Ahead& ahead) {
     constexpr int V = VECTORS<M>, PARTS = WORD_STEPS<W>;
     const int64_t pace = (uint32_t(ahead.bytes * V / 4) + uint32_t(words) - 1) / uint32_t(words);
+    const char* fetched = ahead.from;
     for (int first = 0; first < 4; first += V, weights += gap) {
         Sum acc[M][V];
         if (starts)
@@ -45,8 +46,8 @@ void multiply_stretch(const char* weights, int64_t gap, const uint32_t* x, int64
         const char *at = weights, *next_block = (const char*)(x + M * STRETCH);
         for (const uint32_t *inputs = x, *end = x + words * PARTS; inputs < end; at += HALF_BYTES, inputs += PARTS) {
             UNROLL for (int line = 0; line < V * VECTOR_BYTES / 2; line += 64)
-                __builtin_prefetch(ahead.from + line), __builtin_prefetch(ahead.from + ahead.gap + line);
-            ahead.from += pace;
+                __builtin_prefetch(fetched + line), __builtin_prefetch(fetched + ahead.gap + line);
+            fetched += pace;
             if (M >= 5 && PARTS == 1) __builtin_prefetch(next_block), next_block += 4 * M;
             multiply_word<W, STRETCH, true>([&](int v) { return at + v / 2 * gap + v % 2 * VECTOR_BYTES; }, inputs, acc);
         }
@@ -76,15 +77,15 @@ struct Inputs {
 
     uint32_t& start_of(int64_t row) const { return data[rows * padded(steps) + row]; }
 
-    int64_t first_row(int64_t block) const { return block * rows / blocks; }  // even blocks: 13 rows are 4 + 4 + 5
-
     template <class F>
     INLINE void each_block(int64_t step, const F& f) const {
         const int64_t length = std::min(STRETCH, steps - step);
-        for (int64_t block = 0, row = 0, next; block < blocks; block++, row = next) {
-            next = blocks == 1 ? rows : first_row(block + 1);
-            with_rows(next - row, [&](auto M) { f(M, row, data + step * rows + row * STRETCH, length); });
-        }
+        const uint32_t least = uint32_t(rows) / uint32_t(blocks), larger = rows - least * blocks;
+        for (int64_t block = 0, row = 0; block < blocks; block++)  // 13 rows are 5 + 4 + 4
+            with_rows(least + (block < larger), [&](auto M) {
+                f(M, row, data + step * rows + row * STRETCH, length);
+                row += M;
+            });
     }
 };
 

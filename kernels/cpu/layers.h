@@ -97,6 +97,11 @@ struct Embed {
     }
 };
 
+// A prompt's product has left the nearer caches by the time that it is read. This fetches ahead of `n` entries.
+INLINE void prefetch_product(const float* product, int64_t n) {
+    for (int64_t i = 0; i < n; i += 16) __builtin_prefetch(product + i + 512);
+}
+
 // The value of `n` entries of a product.
 INLINE void read_product(float* x, int64_t n, const float* product, int64_t parts, int64_t part_stride) {
     std::memcpy(x, product, 4 * n);
@@ -172,9 +177,12 @@ struct SiluMul {
         pool->each(*tokens.count, 32 * n * *tokens.count, [&](int64_t line) {
             const float* both = product + 2 * n * line;
             float* x = scratch<float, SiluMul>(n);
-            SIMD for (int64_t i = 0; i < n; i++) {
-                const float gate = round_bf16(both[i]);
-                x[i] = gate / (1 + exp_of(-gate)) * round_bf16(both[n + i]);
+            for (int64_t first = 0; first < n; first += WIDTH_MULTIPLE) {
+                for (const float* half : {both, both + n}) prefetch_product(half + first, WIDTH_MULTIPLE);
+                SIMD for (int64_t i = first; i < first + WIDTH_MULTIPLE; i++) {
+                    const float gate = round_bf16(both[i]);
+                    x[i] = gate / (1 + exp_of(-gate)) * round_bf16(both[n + i]);
+                }
             }
             emit(x, into, out, line);
         });
@@ -212,6 +220,7 @@ struct Rope {
             for (int64_t head = 0; head < heads; head++) {
                 const int64_t kv = head - layer.heads;  // below 0 for Q
                 float x[MAX_HEAD_SIZE];
+                prefetch_product(qkv + (line * heads + head) * size, size);
                 SIMD for (int64_t i = 0; i < size; i++) x[i] = round_bf16(qkv[(line * heads + head) * size + i]);
                 if (kv < layer.kv_heads) rotate(x, kv < 0 ? layer.q_norm_weight : layer.k_norm_weight, token.position);
                 if (kv < layer.kv_heads && layer.key_balance) balance(x, head);

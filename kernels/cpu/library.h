@@ -43,7 +43,7 @@ EXPORT const int64_t fp8spec_panel = PANEL, fp8spec_tile = TILE, fp8spec_run_len
 EXPORT const int64_t fp8spec_max_head_size = MAX_HEAD_SIZE;
 EXPORT const int64_t fp8spec_head_size_multiple = 4 * LANES;  // attention takes up to four vectors of features at once
 EXPORT const int64_t fp8spec_max_experts = MAX_EXPERTS;
-EXPORT const int64_t fp8spec_width_multiple = 4;  // 8-bit inputs in a packed word
+EXPORT const int64_t fp8spec_width_multiple = WIDTH_MULTIPLE;
 EXPORT const int64_t fp8spec_formats = FORMATS;
 
 // Runs a list of calls. Returns 1 if memory ran out.

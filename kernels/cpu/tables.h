@@ -5,6 +5,7 @@
 
 constexpr int BLOCK = 128, ROTATION = 64, BINS = 16, EXCERPT = 96, MAX_BIASES = 1024, MAX_BANS = 1344;
 constexpr int MAX_HEAD_SIZE = 128, MAX_EXPERTS = 256;  // the sizes of arrays on the stack
+constexpr int WIDTH_MULTIPLE = 32;                     // of the inputs of every matrix
 static_assert(MAX_EXPERTS <= 256, "an expert's number is kept in one byte");
 
 // `WeightFormat.code` and `InputFormat`, of fp8spec/kernels/formats.py.
