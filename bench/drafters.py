@@ -32,7 +32,9 @@ def compare(lanes: dict[str, Lane]) -> dict[str, object]:
     return {
         "tokens": plain.tokens,
         "plain_tokens_per_s": plain.tokens / plain.seconds,
-        "speed_over_plain": {name: lane.tokens / lane.seconds / (plain.tokens / plain.seconds) for name, lane in lanes.items()},
+        "speed_over_plain": {
+            name: lane.tokens / lane.seconds / (plain.tokens / plain.seconds) for name, lane in lanes.items()
+        },
         "first_token_over_plain": {name: lane.prefill_seconds / plain.prefill_seconds for name, lane in lanes.items()},
         "whole_over_plain": {name: whole["plain"] / seconds for name, seconds in whole.items()},
     }
@@ -50,7 +52,10 @@ def main() -> None:
     parser.add_argument("--skip", type=int, default=0, help="prompts to pass over at the start of each workload")
     parser.add_argument("--longest", type=int, default=400, help="characters; longer chat prompts are passed over")
     parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--temperature", type=float, default=0.0)
+    parser.add_argument("--top-p", type=float, default=1.0)
     args = parser.parse_args()
+    params = SamplingParams(temperature=args.temperature, top_p=args.top_p, seed=0, max_tokens=args.tokens)
     common = {"max_model_len": 2048, "max_num_seqs": max(args.clients), "enable_prefix_caching": False}
     names = "plain", *args.settings
     engines = {name: LLM(args.model, speculative_config=SETTINGS[name], **common).engine for name in names}
@@ -60,7 +65,7 @@ def main() -> None:
         prompts = islice(prompts_of(workload, args.prompts, engines["plain"], args.longest), args.skip, None)
         for clients in args.clients:
             batches = [list(islice(prompts, clients)) for _ in range(ceil_div(args.count, clients))]
-            lanes = race(engines, batches, SamplingParams(temperature=0, max_tokens=args.tokens))
+            lanes = race(engines, batches, params)
             report["runs"].append({"workload": workload, "clients": clients} | compare(lanes))
             print(report["runs"][-1], flush=True)
     args.output.mkdir(parents=True, exist_ok=True)

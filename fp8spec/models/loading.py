@@ -182,7 +182,11 @@ class Loader:
         dtype = self._kernels.fp8.dtype if kv_dtype == "fp8" else getattr(torch, kv_dtype)
         spec = self._setup.rank_spec
         sizes = [pages * self.page_size * spec.layers[index].mixer.cached_values for index in layers]
-        return allocate(sum(sizes) * dtype.itemsize, self._kernels.device).view(dtype).split(sizes)
+        caches = allocate(sum(sizes) * dtype.itemsize, self._kernels.device).view(dtype).split(sizes)
+        if pages and self._kernels.device.type == "cpu":
+            for cache in caches:  # first touches of K and V would make a draft's first pass look many times too dear
+                cache.view(torch.uint8).view(2, -1)[:, 0] = 0
+        return caches
 
     def embedding_and_lm_head(self) -> tuple[Weight, Weight]:
         setup = self._setup

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -24,8 +25,10 @@ _OWN_GAIN = 0.1  # how much further it moves its own size
 _WORK_PER_TOKEN = 1 / 4096  # keeps an MoE's work rising once a pass reads every expert; its cost may stay flat
 _LEAST_SLOPE = 0.25  # beyond the largest size, a token is guessed to cost at least this share of the mean
 _MEMORY_BOUND = 4  # tokens; a smaller pass is bound by memory on any machine, so a further token is likely cheap
+_DISTANT = 4  # times as many tokens
 _FAR = 1e6  # tokens; more than any pass has
 _OVERHEAD_GAIN = 0.05
+_CAUTION = 0.15
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,17 @@ class CostCurve:
         # By tokens, not by work: an MoE's prefill reads few more experts than a short run does, and takes far longer.
         # A line to it by work would price one draft at many steps, and no draft would ever be tried.
         return np.asarray(np.interp(tokens, self._tokens, self._seconds))
+
+    def least_slope(self, tokens: np.ndarray) -> np.ndarray:
+        """What a further token costs at least. Noise can make neighbouring sizes look alike, but not distant ones.
+
+        A far larger pass, such as a prompt's, shows what a token's arithmetic costs. The more of a pass that accounts
+        for, the less of another token can hide behind the reading of weights.
+        """
+        largest = self._tokens[-2]
+        arithmetic = self._seconds[-2] / largest
+        busy = np.minimum(arithmetic * tokens / self(tokens), 1)
+        return np.where(_DISTANT * tokens <= largest, arithmetic * busy, 0)
 
     def add(self, tokens: float, seconds: float) -> None:
         self._clock += 1
@@ -119,6 +133,10 @@ class CostCurve:
         tokens = [point.tokens for point in believed]
         seconds = np.interp([point.work for point in believed], [point.work for point in hull], floor).tolist()
 
+        # No token costs more in a larger pass. Else one slow measurement could price its size out of ever recurring.
+        cheapest = accumulate((point.seconds / point.tokens for point in points), min)
+        per_token = {point.tokens: least for point, least in zip(points, cheapest, strict=True)}
+        seconds = [min(each, size * per_token[size]) for size, each in zip(tokens, seconds, strict=True)]
         _guess_low_before_runs(tokens, seconds)
         _guess_low_after_small_passes(tokens, seconds)
         slope = _LEAST_SLOPE * seconds[-1] / tokens[-1]
@@ -189,4 +207,13 @@ class VerifyCost:
     def per_draft(self, tokens: int, live_rows: np.ndarray) -> np.ndarray:
         """Seconds that one draft adds to a pass of `tokens`, by its index in the run. `live_rows` reach each index."""
         sizes = tokens + np.concatenate([[0], live_rows.cumsum()])
-        return np.diff(self.curve(sizes)) / live_rows
+        return np.maximum(np.diff(self.curve(sizes)) / live_rows, self.curve.least_slope(sizes[:-1]))
+
+
+def caution(rows: int) -> float:
+    """What the price of time is multiplied by, so that a batch drafts only for a clear gain.
+
+    A token is valued at its share of a step. But drafts speed up the easiest rows, and a burst of requests takes as
+    many steps as its hardest, so there a token saves less. Under load, that decides between a gain and a loss.
+    """
+    return 1 + _CAUTION * (1 - 1 / rows)

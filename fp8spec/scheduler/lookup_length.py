@@ -8,7 +8,7 @@ import numpy as np
 
 from fp8spec.layout import BINS, Policy, Row
 from fp8spec.request import NoDraft
-from fp8spec.scheduler.costs import PROBE_SHARE, PROMISING_ACCEPTANCE, Timing, VerifyCost
+from fp8spec.scheduler.costs import PROBE_SHARE, PROMISING_ACCEPTANCE, Timing, VerifyCost, caution
 from fp8spec.scheduler.model_length import Rival
 from fp8spec.scheduler.sequence import Copying, PlannedRow, StepPlan
 
@@ -47,6 +47,7 @@ class LookupLength:
         fed = sum(row.feed for row in plan.rows)
         verify_seconds = self.verify_cost.per_draft(fed, live_rows=np.maximum(len(rows) * reach, 1))
         plain_seconds = (float(self.verify_cost.curve(len(rows))) + self.verify_cost.overhead) / len(rows)
+        plain_seconds /= caution(len(rows))
         lengths, tokens, seconds = _fastest(odds, verify_seconds, plain_seconds)
 
         hopeless = bool((self._promising_tokens * plain_seconds <= verify_seconds.cumsum()).all())

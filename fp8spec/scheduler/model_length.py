@@ -6,7 +6,7 @@ import numpy as np
 
 from fp8spec.layout import BINS, DrafterTraits, Policy, Row
 from fp8spec.request import NoDraft
-from fp8spec.scheduler.costs import PROBE_SHARE, PROMISING_ACCEPTANCE, CostCurve, Timing, VerifyCost
+from fp8spec.scheduler.costs import PROBE_SHARE, PROMISING_ACCEPTANCE, CostCurve, Timing, VerifyCost, caution
 from fp8spec.scheduler.sequence import Copying, PlannedRow, Rate, Sequence, StepPlan
 
 # What is assumed before anything is measured.
@@ -33,6 +33,7 @@ _OPENING = 3
 _CATCH_UP_MARGIN = 2  # its cost is certain and its gain is not, so the gain must be this many times as large
 _PROBE_CATCH_UP = 64  # tokens of catch-up that must be saved for before a probe
 _MOST_FOLLOW_UPS = 3
+_REPRICE_SHARE = 0.75  # passes are priced again if fewer of the rows than this draft
 _CONFIDENT = 0.9  # the quantile of confidence for which passes are planned
 _TINY = 1e-3  # guards a division by zero
 _NEVER = 2.0  # a threshold that no odds reach
@@ -57,20 +58,28 @@ class ModelLength:
         self.idle_pass_seconds = 0.0  # of a pass that was launched, but that no row still wanted
         self.probe_budget = 0.0  # seconds
         self._follow_ups = 0  # probes still owed to the last catch-up
-        self._saving = False  # drafting is off only for want of acceptance, so time is saved for a probe
+        self._saving = False  # drafting is off, but not for the cost of verifying, so time is saved for a probe
         self._output_tokens = float(_HORIZON)  # of recent requests
         self._early_ends = 1.0  # those of them that ended before their limit
         self._usually_copied = 0.0  # the share of their tokens
 
     def choose(self, plan: StepPlan, rows: list[PlannedRow]) -> Rival | None:
         if not self.verify_cost.curve:
-            for row in rows:
-                row.drafts = min(_FIRST_DRAFTS, self.drafter.most_drafts)
+            min(rows, key=lambda row: row.draft_lag).drafts = min(_FIRST_DRAFTS, self.drafter.most_drafts)
             return None
         prefill_tokens = sum(row.feed for row in plan.rows) - len(rows)
-        prices = self._prices(len(rows), prefill_tokens)
-        for row, drafts in zip(rows, self._choose_drafts(plan, rows, prices, prefill_tokens), strict=True):
-            row.drafts = drafts
+        prices = self._prices(len(rows), len(rows), prefill_tokens)
+        drafts = self._choose_drafts(rows, prices)
+        # Rows share the cost of a pass. If some sit out, it may no longer pay for the others.
+        sharing = len(rows)
+        while 0 < (drafting := np.count_nonzero(drafts)) < _REPRICE_SHARE * sharing:
+            sharing, prices = drafting, self._prices(len(rows), drafting, prefill_tokens)
+            drafts = np.where(drafts, self._choose_drafts(rows, prices), 0)
+        self._saving = False
+        if not drafts.any():
+            self._pause(plan, rows, prices, prefill_tokens, drafts)
+        for row, count in zip(rows, drafts.tolist(), strict=True):
+            row.drafts = count
         if not plan.probe:
             plan.policy[: Policy.GO + 1] = prices.policy
         return Rival(self.overall.mean, prices.draft_seconds)
@@ -91,29 +100,29 @@ class ModelLength:
         if sequence.copying.tokens:
             self._usually_copied = (self._usually_copied + sequence.copying.copied / sequence.copying.tokens) / 2
 
-    def _choose_drafts(
-        self, plan: StepPlan, rows: list[PlannedRow], prices: "_Prices", prefill_tokens: int
-    ) -> list[int]:
+    def _choose_drafts(self, rows: list[PlannedRow], prices: "_Prices") -> np.ndarray:
         trust = self._trust(rows)
-        lag = np.array([row.draft_lag for row in rows])
         gain, catch_up = self._stakes(rows, prices.surplus(trust), prices.rate)
-        depth = np.minimum(prices.depth(trust), self._most_drafts(len(rows), prices.rate))
-        drafts: list[int] = np.where(gain > catch_up, depth, 0).tolist()
         for index in np.flatnonzero((gain > 0) & (gain <= catch_up)):
             rows[index].no_draft = NoDraft.CATCHING_UP
+        depth = np.minimum(prices.depth(trust), self._most_drafts(len(rows), prices.rate))
+        pays = gain > catch_up
+        if not self.draft_cost and pays.any():  # the shortest text shows what reading costs, before all are read
+            pays = np.arange(len(rows)) == np.where(pays, [row.draft_lag for row in rows], np.inf).argmin()
+        return np.where(pays, depth, 0)
 
-        self._saving = False
-        if any(drafts):
-            return drafts
-        if not prices.would_pay(PROMISING_ACCEPTANCE):
+    def _pause(
+        self, plan: StepPlan, rows: list[PlannedRow], prices: "_Prices", prefill_tokens: int, drafts: np.ndarray
+    ) -> None:
+        """No row's drafts pay. Only drafting shows the model's acceptance and cost, so one row may get a probe."""
+        if not prices.would_pay(prices.verify_seconds + prices.draft_seconds):
             plan.no_draft = NoDraft.LOAD
-        elif not prefill_tokens and prices.surplus(1.0) <= 0:
+        if not prefill_tokens and prices.surplus(1.0) <= 0 and prices.would_pay(prices.verify_seconds):
             self._saving = True
-            cheapest = int(lag.argmin())
-            if self._take_probe(int(lag[cheapest]), float(prices.verify_seconds[0])):
+            cheapest = min(range(len(rows)), key=lambda index: rows[index].draft_lag)
+            if self._take_probe(rows[cheapest].draft_lag, float(prices.verify_seconds[0])):
                 drafts[cheapest] = 1
                 plan.probe = True
-        return drafts
 
     def _stakes(self, rows: list[PlannedRow], surplus: np.ndarray, rate: float) -> tuple[np.ndarray, np.ndarray]:
         """In tokens: what each row gains if the model drafts from now on, and what the model's reading costs it.
@@ -123,7 +132,10 @@ class ModelLength:
         """
         usual = self._output_tokens / max(self._early_ends, _TINY)
         sequences = [row.sequence for row in rows]
-        horizon = np.array([min(each.remaining, max(usual, each.generated), _HORIZON) for each in sequences])
+        # An answer may end at any token, and so gets only part of the way to its limit.
+        unlimited = np.array([max(usual, each.generated, 1) for each in sequences])
+        remaining = np.array([each.remaining for each in sequences])
+        horizon = np.minimum(unlimited * -np.expm1(-remaining / unlimited), _HORIZON)
         copied = np.array([self._copied_share(each.copying) for each in sequences])
         gain = surplus * horizon * (1 - copied) ** 2 / _CATCH_UP_MARGIN
         if self.drafter.reads == "taps":
@@ -195,21 +207,23 @@ class ModelLength:
             self.draft_cost.add(tokens + len(proposed) * self.drafter.masks, passes[0])
             return
         live = max(proposed, default=1)
-        self.draft_cost.add(max((tokens + sum(proposed) - len(proposed)) / live, 1), sum(passes[:live]) / live)
+        self.draft_cost.add(tokens, passes[0])
+        if live > 1:
+            self.draft_cost.add((sum(proposed) - len(proposed)) / (live - 1), sum(passes[1:live]) / (live - 1))
         if len(passes) > live:
             self.idle_pass_seconds += _IDLE_PASS_GAIN * (min(passes[live:]) - self.idle_pass_seconds)
         else:
             self.idle_pass_seconds *= _OVERALL_MEMORY  # or one slow pass could cap the length for good
 
-    def _prices(self, rows: int, prefill_tokens: int) -> "_Prices":
+    def _prices(self, rows: int, drafting: int, prefill_tokens: int) -> "_Prices":
         lengths = np.arange(self.drafter.most_drafts + 1)
         reach = self.overall.mean**lengths  # the chance that so many drafts in a row are accepted
         # The rate is that of the best fixed length.
         step_seconds = self.verify_cost.curve(rows * (lengths + 1)) + self.verify_cost.overhead
         step_seconds[1:] += self._pass_seconds(np.full(len(lengths) - 1, rows)).cumsum()
-        rate = float((rows * reach.cumsum() / step_seconds).max())
+        rate = float((rows * reach.cumsum() / step_seconds).max()) * caution(rows)
 
-        live_rows = np.maximum(rows * reach[:-1], 1)
+        live_rows = np.maximum(drafting * reach[:-1], 1)
         share = self.frequency / self.frequency.sum()
         acceptance = np.array([in_bin.mean for in_bin in self.by_confidence])
         # The bins learn slowly and the overall rate quickly, so scale the one to the other.
@@ -281,10 +295,9 @@ class _Prices:
         goes_on = np.logical_and.accumulate(odds >= self.policy[Policy.GO], axis=1)
         return 1 + goes_on.sum(axis=1)
 
-    def would_pay(self, acceptance: float) -> bool:
-        """Whether any fixed length would gain, if each draft were accepted this often."""
-        odds = acceptance ** np.arange(1, len(self.verify_seconds) + 1)
-        surplus = odds - self.rate * (self.verify_seconds + self.draft_seconds)
+    def would_pay(self, seconds: np.ndarray) -> bool:
+        """Whether any fixed length would gain, if drafts took these seconds and were as good as can be hoped."""
+        surplus = PROMISING_ACCEPTANCE ** np.arange(1, len(seconds) + 1) - self.rate * seconds
         return bool(surplus.cumsum().max() > 0)
 
 

@@ -54,7 +54,9 @@ class CpuKernels:
                 raise Fp8SpecError(NOT_BUILT)
             isa = isa or os.environ.get(ISA_VARIABLE, "").strip().lower() or available_isas()[0]
             if isa not in available_isas():
-                raise Fp8SpecError(f"this CPU has no {isa} kernels; {ISA_VARIABLE} may be {', '.join(available_isas())}")
+                raise Fp8SpecError(
+                    f"this CPU has no {isa} kernels; {ISA_VARIABLE} may be {', '.join(available_isas())}"
+                )
         self.name = f"cpu ({isa}, {torch.get_num_threads()} threads; FP8 is widened in registers)"
         self._library = ctypes.CDLL(path or library_path(str(isa)))
         self._panel = self._constant("panel")
