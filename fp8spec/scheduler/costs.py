@@ -73,16 +73,17 @@ class CostCurve:
         # A line to it by work would price one draft at many steps, and no draft would ever be tried.
         return np.asarray(np.interp(tokens, self._tokens, self._seconds))
 
-    def least_slope(self, tokens: np.ndarray) -> np.ndarray:
+    def least_slope(self, tokens: int) -> float:
         """What a further token costs at least. Noise can make neighbouring sizes look alike, but not distant ones.
 
         A far larger pass, such as a prompt's, shows what a token's arithmetic costs. The more of a pass that accounts
         for, the less of another token can hide behind the reading of weights.
         """
         largest = self._tokens[-2]
+        if largest < _DISTANT * tokens:
+            return 0.0
         arithmetic = self._seconds[-2] / largest
-        busy = np.minimum(arithmetic * tokens / self(tokens), 1)
-        return np.where(_DISTANT * tokens <= largest, arithmetic * busy, 0)
+        return float(arithmetic * min(arithmetic * tokens / self(tokens), 1))
 
     def add(self, tokens: float, seconds: float) -> None:
         self._clock += 1
@@ -207,7 +208,7 @@ class VerifyCost:
     def per_draft(self, tokens: int, live_rows: np.ndarray) -> np.ndarray:
         """Seconds that one draft adds to a pass of `tokens`, by its index in the run. `live_rows` reach each index."""
         sizes = tokens + np.concatenate([[0], live_rows.cumsum()])
-        return np.maximum(np.diff(self.curve(sizes)) / live_rows, self.curve.least_slope(sizes[:-1]))
+        return np.maximum(np.diff(self.curve(sizes)) / live_rows, self.curve.least_slope(tokens))
 
 
 def caution(rows: int) -> float:
