@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+TEXT_FIELDS = ("reasoning", "reasoning_content", "content")
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -74,7 +76,7 @@ def ask(port: int, prompt: Prompt, tokens: int, temperature: float = 0.0, top_p:
     first, text, usage = None, "", {}
     for chunk in (json.loads(line[5:]) for line in response if line.startswith(b"data: {")):
         usage = chunk.get("usage") or usage
-        if piece := "".join(choice["delta"].get("content") or "" for choice in chunk["choices"]):
+        if piece := "".join(choice["delta"].get(field) or "" for choice in chunk["choices"] for field in TEXT_FIELDS):
             first, text = first or time.perf_counter(), text + piece
     end = time.perf_counter()
     if not usage:

@@ -58,15 +58,15 @@ def rate(works: list[Work], round: int | None = None) -> float:
 
 
 def compare(by_server: dict[str, list[Work]], server: str, rivals: list[str]) -> dict | None:
-    """Against the rival that is fastest over all rounds. The range is that of the rounds' own ratios."""
+    """Against the rival that is fastest over all rounds. Each round has its own ratio too."""
     timed = [rival for rival in rivals if rival in by_server and rate(by_server[rival])]
     if server not in by_server or not timed:
         return None
     best = max(timed, key=lambda rival: rate(by_server[rival]))
     ours, theirs = by_server[server], by_server[best]
-    rounds = {work.round for work in theirs if work.tokens}
+    rounds = sorted({work.round for work in theirs if work.tokens})
     by_round = [rate(ours, index) / rate(theirs, index) for index in rounds]
-    return {"against": best, "ratio": rate(ours) / rate(theirs), "range": [min(by_round), max(by_round)]}
+    return {"against": best, "ratio": rate(ours) / rate(theirs), "rounds": by_round}
 
 
 def summarize(turns: list[Turn], rounds: int, comparisons: list[tuple[str, list[str]]]) -> dict:
@@ -77,6 +77,10 @@ def summarize(turns: list[Turn], rounds: int, comparisons: list[tuple[str, list[
             texts[turn.server].append(turn.replies[0].text)
     return {
         "tokens_per_s": {name: {s: rate(works) for s, works in each.items()} for name, each in figures.items()},
+        # Servers round differently, so their answers differ. A longer one spreads its prefill over more tokens.
+        "tokens": {
+            name: {s: sum(w.tokens for w in works) for s, works in each.items()} for name, each in figures.items()
+        },
         "ratios": {
             f"{server}/{','.join(rivals)}": {
                 name: found for name, each in figures.items() if (found := compare(each, server, rivals))
@@ -90,14 +94,15 @@ def summarize(turns: list[Turn], rounds: int, comparisons: list[tuple[str, list[
 
 
 def table(summary: dict) -> str:
-    """In Markdown: a line for each figure, with each server's rate and then each ratio."""
+    """In Markdown: a line for each figure, with each server's rate and then each ratio, with its rounds'."""
     rates, ratios = summary["tokens_per_s"], summary["ratios"]
     servers = list(dict.fromkeys(server for each in rates.values() for server in each))
     lines = [["Tokens/s", *servers, *ratios], ["---"] * (1 + len(servers) + len(ratios))]
     for name, each in rates.items():
         lines.append([name, *(f"{each[server]:.1f}" if server in each else "" for server in servers)])
         for found in (by_figure.get(name) for by_figure in ratios.values()):
-            lines[-1].append("{:.2f} [{:.2f}, {:.2f}]".format(found["ratio"], *found["range"]) if found else "")
+            by_round = ", ".join(f"{ratio:.2f}" for ratio in found["rounds"]) if found else ""
+            lines[-1].append(f"{found['ratio']:.2f} ({by_round})" if found else "")
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -65,7 +65,7 @@ def time_prefill(engine: Engine, text: list[int], rounds: int) -> dict[str, floa
         return (time.perf_counter() - start) * PROMPT / PEAK_TOKENS
 
     shares, rates = [], []
-    for index in range(rounds):
+    for index in range(1, rounds + 1):  # each starts at another token, so none is in the prefix cache
         engine.add(Request("timed", text[index : index + PROMPT], SamplingParams(max_tokens=1)))
         before, start = at_peak(), time.perf_counter()
         while engine.busy:

@@ -28,7 +28,7 @@ _MEMORY_BOUND = 4  # tokens; a smaller pass is bound by memory on any machine, s
 _DISTANT = 4  # times as many tokens
 _FAR = 1e6  # tokens; more than any pass has
 _OVERHEAD_GAIN = 0.05
-_CAUTION = 0.15
+_CAUTION = 0.15  # the least with which bursts did not lose, on the timings of tests/scheduler/test_bursts.py
 
 
 @dataclass(frozen=True)

@@ -65,21 +65,20 @@ class ModelLength:
 
     def choose(self, plan: StepPlan, rows: list[PlannedRow]) -> Rival | None:
         if not self.verify_cost.curve:
-            min(rows, key=lambda row: row.draft_lag).drafts = min(_FIRST_DRAFTS, self.drafter.most_drafts)
+            min(rows, key=_cheapest_first).drafts = min(_FIRST_DRAFTS, self.drafter.most_drafts)
             return None
         prefill_tokens = sum(row.feed for row in plan.rows) - len(rows)
         prices = self._prices(len(rows), len(rows), prefill_tokens)
-        drafts = self._choose_drafts(rows, prices)
+        sharing, drafting = rows, self._give_drafts(rows, prices)
         # Rows share the cost of a pass. If some sit out, it may no longer pay for the others.
-        sharing = len(rows)
-        while 0 < (drafting := np.count_nonzero(drafts)) < _REPRICE_SHARE * sharing:
-            sharing, prices = drafting, self._prices(len(rows), drafting, prefill_tokens)
-            drafts = np.where(drafts, self._choose_drafts(rows, prices), 0)
+        while 0 < len(drafting) < _REPRICE_SHARE * len(sharing):
+            prices = self._prices(len(rows), len(drafting), prefill_tokens)
+            sharing, drafting = drafting, self._give_drafts(drafting, prices)
+            for row in sharing:
+                row.no_draft = row.no_draft if row.drafts else NoDraft.LOAD
         self._saving = False
-        if not drafts.any():
-            self._pause(plan, rows, prices, prefill_tokens, drafts)
-        for row, count in zip(rows, drafts.tolist(), strict=True):
-            row.drafts = count
+        if not drafting:
+            self._pause(plan, rows, prices, prefill_tokens)
         if not plan.probe:
             plan.policy[: Policy.GO + 1] = prices.policy
         return Rival(self.overall.mean, prices.draft_seconds)
@@ -100,29 +99,30 @@ class ModelLength:
         if sequence.copying.tokens:
             self._usually_copied = (self._usually_copied + sequence.copying.copied / sequence.copying.tokens) / 2
 
-    def _choose_drafts(self, rows: list[PlannedRow], prices: "_Prices") -> np.ndarray:
+    def _give_drafts(self, rows: list[PlannedRow], prices: "_Prices") -> list[PlannedRow]:
+        """Sets each row's drafts, and returns the rows that have any."""
         trust = self._trust(rows)
         gain, catch_up = self._stakes(rows, prices.surplus(trust), prices.rate)
-        for index in np.flatnonzero((gain > 0) & (gain <= catch_up)):
-            rows[index].no_draft = NoDraft.CATCHING_UP
-        depth = np.minimum(prices.depth(trust), self._most_drafts(len(rows), prices.rate))
         pays = gain > catch_up
-        if not self.draft_cost and pays.any():  # the shortest text shows what reading costs, before all are read
-            pays = np.arange(len(rows)) == np.where(pays, [row.draft_lag for row in rows], np.inf).argmin()
-        return np.where(pays, depth, 0)
+        if not self.draft_cost and self.drafter.reads == "text" and pays.any():  # one row shows what reading costs
+            first = min(np.flatnonzero(pays), key=lambda index: _cheapest_first(rows[index]))
+            pays = np.arange(len(rows)) == first
+        depth = np.minimum(prices.depth(trust), self._most_drafts(len(rows), prices.rate))
+        for row, drafts in zip(rows, np.where(pays, depth, 0).tolist(), strict=True):
+            row.drafts = drafts
+        for index in np.flatnonzero((gain > 0) & ~pays):
+            rows[index].no_draft = NoDraft.CATCHING_UP
+        return [row for row in rows if row.drafts]
 
-    def _pause(
-        self, plan: StepPlan, rows: list[PlannedRow], prices: "_Prices", prefill_tokens: int, drafts: np.ndarray
-    ) -> None:
-        """No row's drafts pay. Only drafting shows the model's acceptance and cost, so one row may get a probe."""
+    def _pause(self, plan: StepPlan, rows: list[PlannedRow], prices: "_Prices", prefill_tokens: int) -> None:
+        """No row's drafts pay. Only drafting shows the model's acceptance and costs, so one row may get a probe."""
         if not prices.would_pay(prices.verify_seconds + prices.draft_seconds):
             plan.no_draft = NoDraft.LOAD
-        if not prefill_tokens and prices.surplus(1.0) <= 0 and prices.would_pay(prices.verify_seconds):
-            self._saving = True
-            cheapest = min(range(len(rows)), key=lambda index: rows[index].draft_lag)
-            if self._take_probe(rows[cheapest].draft_lag, float(prices.verify_seconds[0])):
-                drafts[cheapest] = 1
-                plan.probe = True
+        cheapest = min(rows, key=_cheapest_first)
+        copies = cheapest.sequence.copying.unbroken  # and so needs no model
+        self._saving = not prefill_tokens and not copies and prices.would_pay(prices.verify_seconds)
+        if self._saving and self._take_probe(cheapest.draft_lag, float(prices.verify_seconds[0])):
+            cheapest.drafts, plan.probe = 1, True
 
     def _stakes(self, rows: list[PlannedRow], surplus: np.ndarray, rate: float) -> tuple[np.ndarray, np.ndarray]:
         """In tokens: what each row gains if the model drafts from now on, and what the model's reading costs it.
@@ -299,6 +299,11 @@ class _Prices:
         """Whether any fixed length would gain, if drafts took these seconds and were as good as can be hoped."""
         surplus = PROMISING_ACCEPTANCE ** np.arange(1, len(seconds) + 1) - self.rate * seconds
         return bool(surplus.cumsum().max() > 0)
+
+
+def _cheapest_first(row: PlannedRow) -> tuple[bool, int]:
+    """For a trial of the model: a row that a lookup is unlikely to take, with little to read."""
+    return row.sequence.copying.unbroken, row.draft_lag
 
 
 def _threshold(value: np.ndarray) -> float:

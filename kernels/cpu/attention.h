@@ -5,9 +5,9 @@
 #pragma once
 #include "layers.h"
 
-constexpr float PROBABILITY_SCALE = 128;  // small probabilities would vanish in FP8 without it
+constexpr float PROBABILITY_SCALE = 128;             // small probabilities would vanish in FP8 without it
 constexpr int CHUNK = 64, CHUNK_RUNS = CHUNK / RUN;  // positions whose scores lie together, for each line
-constexpr int RUNS_AHEAD = 2 * CHUNK_RUNS;  // a run is too short for the hardware to prefetch
+constexpr int RUNS_AHEAD = 2 * CHUNK_RUNS;           // a run is too short for the hardware to prefetch
 
 struct AttentionBlock {
     const Span* span;
@@ -83,7 +83,7 @@ private:
     // Writes `n` numbers that BF16 holds exactly, as the inputs of a product.
     static INLINE void write_inputs(const float* x, int64_t n, uint32_t* to) {
         using Half [[gnu::may_alias]] = bf16;
-        if (PAIRS) SIMD for (int64_t i = 0; i < n; i++) ((Half*)to)[i] = bf16(bits<uint32_t>(x[i]) >> 16);
+        if (PAIRS) SIMD for (int64_t i = 0; i < n; i++)((Half*)to)[i] = bf16(bits<uint32_t>(x[i]) >> 16);
         else SIMD for (int64_t i = 0; i < n; i++) to[i] = bits<uint32_t>(x[i] * RAISED);
     }
 
@@ -136,7 +136,7 @@ private:
             float rounded[CHUNK];
             SIMD for (int i = 0; i < CHUNK; i++) {
                 // Weights below 2^-60 change no sum, and would make products subnormal, which is slow.
-                const float power = fma(x[i], scale, -top), weight = power < -60 ? 0 : exp2_within_range(power);
+                const float power = x[i] * scale - top, weight = power < -60 ? 0 : exp2_within_range(power);
                 rounded[i] = FP8_PRODUCTS ? round_fp8(weight * PROBABILITY_SCALE) : round_bf16(weight);
             }
             UNROLL for (int i = 0; i < CHUNK; i += LANES) totals += load<Floats>(rounded + i);
@@ -150,8 +150,8 @@ private:
             const int64_t runs = std::min<int64_t>(CHUNK_RUNS, (width - chunk * CHUNK + RUN - 1) / RUN);
             for (int64_t first = 0; first < size / LANES; first += V) {
                 Floats sums[M][V];
-                UNROLL for (int m = 0; m < M; m++) UNROLL for (int v = 0; v < V; v++)
-                    sums[m][v] = chunk ? results[m][first + v] : Floats{};
+                UNROLL for (int m = 0; m < M; m++) UNROLL for (int v = 0; v < V; v++) sums[m][v] =
+                    chunk ? results[m][first + v] : Floats{};
                 const uint32_t* weight = weights + chunk * M * CHUNK / DEPTH;
                 for (const char *const *run = values + chunk * CHUNK_RUNS, *const *stop = run + runs; run < stop; run++)
                     for (int64_t byte = first * VECTOR_BYTES; byte < RUN / WORD * 4 * size; byte += 4 * size) {
@@ -161,7 +161,8 @@ private:
                                                                weight, sums);
                         weight += PARTS;
                     }
-                UNROLL for (int m = 0; m < M; m++) UNROLL for (int v = 0; v < V; v++) results[m][first + v] = sums[m][v];
+                UNROLL for (int m = 0; m < M; m++) UNROLL for (int v = 0; v < V; v++) results[m][first + v] =
+                    sums[m][v];
             }
         }
     }

@@ -4,11 +4,11 @@
 #include "weights.h"
 
 constexpr int ACCUMULATORS = LANES == 16 ? 24 : 12;  // registers that operands leave free
-constexpr int BLOCK_ROWS = ACCUMULATORS / 2;  // the most that one pass over the weights takes
-constexpr int EVEN_ROWS = 6;  // of each block, where several are needed
+constexpr int BLOCK_ROWS = ACCUMULATORS / 2;         // the most that one pass over the weights takes
+constexpr int EVEN_ROWS = 6;                         // of each block, where several are needed
 constexpr int MAX_GROUP = 128;
 constexpr int64_t STRETCH = 128;  // steps of a panel that all rows take before any goes on
-constexpr int PREFETCH = 2048;    // bytes ahead, for a product that one pass over the weights completes
+constexpr int PREFETCH = 2048;    // bytes ahead, of a stream that is read once
 
 // The vectors of outputs that the registers hold for each of M rows: a panel, or half of one.
 template <int M>
@@ -40,16 +40,18 @@ void multiply_stretch(const char* weights, int64_t gap, const uint32_t* x, int64
     for (int first = 0; first < 4; first += V, weights += gap) {
         Sum acc[M][V];
         if (starts)
-            UNROLL for (int m = 0; m < M; m++) UNROLL for (int v = 0; v < V; v++)
-                acc[m][v] = Sum(Ints{} + int32_t(starts[m]));
+            UNROLL for (int m = 0; m < M; m++) UNROLL for (int v = 0; v < V; v++) acc[m][v] =
+                Sum(Ints{} + int32_t(starts[m]));
         else UNROLL for (int m = 0; m < M; m++) UNROLL for (int v = 0; v < V; v++) acc[m][v] = sums[4 * m + first + v];
         const char *at = weights, *next_block = (const char*)(x + M * STRETCH);
         for (const uint32_t *inputs = x, *end = x + words * PARTS; inputs < end; at += HALF_BYTES, inputs += PARTS) {
-            UNROLL for (int line = 0; line < V * VECTOR_BYTES / 2; line += 64)
-                __builtin_prefetch(fetched + line), __builtin_prefetch(fetched + ahead.gap + line);
+            UNROLL for (int line = 0; line < V * VECTOR_BYTES / 2; line += 64) __builtin_prefetch(fetched + line),
+                __builtin_prefetch(fetched + ahead.gap + line);
             fetched += pace;
-            if (M >= 5 && PARTS == 1) __builtin_prefetch(next_block), next_block += 4 * M;
-            multiply_word<W, STRETCH, true>([&](int v) { return at + v / 2 * gap + v % 2 * VECTOR_BYTES; }, inputs, acc);
+            // A prompt's inputs outgrow the caches. Its blocks are this large, and its weights widened if they need it.
+            if (M >= EVEN_ROWS - 1 && PARTS == 1) __builtin_prefetch(next_block), next_block += 4 * M;
+            multiply_word<W, STRETCH, true>([&](int v) { return at + v / 2 * gap + v % 2 * VECTOR_BYTES; }, inputs,
+                                            acc);
         }
         UNROLL for (int m = 0; m < M; m++) UNROLL for (int v = 0; v < V; v++) sums[4 * m + first + v] = acc[m][v];
     }
@@ -63,13 +65,16 @@ INLINE void with_rows(int rows, const F& f) {
 }
 
 // The inputs of a product, in the order in which they are read: [stretch][row][STRETCH]. Then comes the value from
-// which each row's INT8 sums start.
+// which each row's sums start, whose bits are 0 unless they are INT8's.
 struct Inputs {
     int64_t rows, steps, blocks;
     uint32_t* data;
 
     Inputs(const Weight& w, int64_t rows, uint32_t* data)
-        : rows(rows), steps(steps_of(w)), blocks(rows <= BLOCK_ROWS ? 1 : (rows + EVEN_ROWS - 1) / EVEN_ROWS), data(data) {}
+        : rows(rows),
+          steps(steps_of(w)),
+          blocks(rows <= BLOCK_ROWS ? 1 : (rows + EVEN_ROWS - 1) / EVEN_ROWS),
+          data(data) {}
 
     static int64_t steps_of(const Weight& w) { return w.inputs / (w.is_int8() ? INT8_DEPTH : DEPTH); }
     static int64_t row_size(const Weight& w) { return padded(steps_of(w)) + LANES; }
@@ -115,7 +120,8 @@ void multiply_panel(const char* panel, int64_t gap, const Inputs& x, Sums<W>* su
             const uint32_t* starts = step ? nullptr : &x.start_of(row);
             const Ahead ahead = ahead_of<M>(panel, gap, words * HALF_BYTES, x, row);
             if (widened)
-                multiply_stretch<uint32_t, M>((const char*)wide, sizeof wide[0], inputs, length, starts, sums + 4 * row, ahead);
+                multiply_stretch<uint32_t, M>((const char*)wide, sizeof wide[0], inputs, length, starts, sums + 4 * row,
+                                              ahead);
             else multiply_stretch<W, M>(panel, gap, inputs, words, starts, sums + 4 * row, ahead);
             if (step + STRETCH >= x.steps) done(row, M);
         });
@@ -232,7 +238,7 @@ struct Linear {
     void run() const {
         multiply(x, weight, *tokens.count, PANEL, [&](int64_t row, int64_t first, const float* values, int64_t count) {
             float* to = product + row * weight.outputs + first;
-            if (count == PANEL) std::memcpy(to, values, 4 * PANEL);
+            if (count == PANEL) std::memcpy(to, values, 4 * PANEL);  // a constant size is inlined
             else std::memcpy(to, values, 4 * count);
             if (row + EVEN_ROWS < *tokens.count)  // rows lie too far apart for the hardware to prefetch
                 for (int i = 0; i < PANEL; i += 16) __builtin_prefetch(to + EVEN_ROWS * weight.outputs + i, 1);

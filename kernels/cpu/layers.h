@@ -99,7 +99,7 @@ struct Embed {
 
 // A prompt's product has left the nearer caches by the time that it is read. This fetches ahead of `n` entries.
 INLINE void prefetch_product(const float* product, int64_t n) {
-    for (int64_t i = 0; i < n; i += 16) __builtin_prefetch(product + i + 512);
+    for (int64_t i = 0; i < n; i += 16) __builtin_prefetch((const char*)(product + i) + PREFETCH);
 }
 
 // The value of `n` entries of a product.
@@ -189,8 +189,8 @@ struct SiluMul {
     }
 };
 
-// The cache holds each head's K and V in *runs* of positions, as words that the products of attention read like weights.
-// A run of K is [feature / word][position][word], and one of V is [position / word][feature][word].
+// The cache holds each head's K and V in *runs* of positions, as words that the products of attention read like
+// weights. A run of K is [feature / word][position][word], and one of V is [position / word][feature][word].
 constexpr int RUN = 16;
 
 template <class T>

@@ -20,7 +20,7 @@
 #define SIMD _Pragma("omp simd")
 
 using bf16 = uint16_t;
-using fp8 = int8_t;  // e4m3fn. It rounds exactly as gfx942's e4m3fnuz does: see fp8spec/kernels/formats.py.
+using fp8 = int8_t;           // e4m3fn. It rounds exactly as gfx942's e4m3fnuz does: see fp8spec/kernels/formats.py.
 enum class int8 : int8_t {};  // a weight in INT8, as a type that templates can tell from fp8
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
@@ -71,7 +71,7 @@ INLINE Floats fma(Floats a, float b, Floats c) {
 #endif
 }
 
-INLINE float fma(float a, float b, float c) {
+INLINE float fused(float a, float b, float c) {
 #if defined(__FMA__)
     return __builtin_fmaf(a, b, c);
 #else
@@ -112,12 +112,12 @@ INLINE int8_t round_int8(float x) {
 }
 
 // libm's exp and log neither vectorize nor promise the same bits everywhere. These are good to about an ulp.
-INLINE float exp2_within_range(float x) {  // from -126 to 126
+INLINE float exp2_within_range(float x) {     // from -126 to 126
     constexpr float SHIFT = 0x1.8p23f + 127;  // leaves the biased exponent in the lowest bits
     const float shifted = x + SHIFT, f = x - (shifted - SHIFT);
     float p = 1.53533622e-4f;
-    UNROLL for (float term : {1.33988748e-3f, 9.61843736e-3f, 5.55033247e-2f, 2.40226479e-1f, 6.93147203e-1f, 1.f})
-        p = fma(p, f, term);
+    UNROLL for (float term : {1.33988748e-3f, 9.61843736e-3f, 5.55033247e-2f, 2.40226479e-1f, 6.93147203e-1f, 1.f}) p =
+        fused(p, f, term);
     return p * bits<float>(bits<uint32_t>(shifted) << 23);
 }
 

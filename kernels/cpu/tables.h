@@ -103,7 +103,7 @@ struct Activations {
 struct Attention {
     int64_t heads, kv_heads, head_size, page_size;
     const float* rotary;
-    char *keys, *values;  // [page, kv_head, head_size, page_size] and [page, kv_head, page_size, head_size]
+    char *keys, *values;  // [page, kv_head, runs]: see RUN in layers.h
     int64_t is_fp8;
     double k_scale, v_scale;
     int64_t window;

@@ -163,10 +163,9 @@ INLINE void multiply_add(Ints a, Ints b, const uint32_t& x, Ints& sum_a, Ints& s
     sum_a = first, sum_b = second;
 #elif LANES == 8  // in this order it needs two spare registers, which is all that there are
     Ints spread, product, first = sum_a, second = sum_b;
-    asm volatile(
-        "vbroadcastss %4, %2; vpmaddwd %2, %5, %3; vpmaddwd %2, %6, %2; vpaddd %3, %0, %0; vpaddd %2, %1, %1"
-        : "+x"(first), "+x"(second), "=&x"(spread), "=&x"(product)
-        : "m"(x), "x"(a), "x"(b));
+    asm volatile("vbroadcastss %4, %2; vpmaddwd %2, %5, %3; vpmaddwd %2, %6, %2; vpaddd %3, %0, %0; vpaddd %2, %1, %1"
+                 : "+x"(first), "+x"(second), "=&x"(spread), "=&x"(product)
+                 : "m"(x), "x"(a), "x"(b));
     sum_a = first, sum_b = second;
 #else
     sum_a = dot_int8(a, x, sum_a), sum_b = dot_int8(b, x, sum_b);

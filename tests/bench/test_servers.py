@@ -57,7 +57,7 @@ def test_two_servers(run, tmp_path, capsys):
     assert prompts[0] == "prompt 1"
 
 
-def test_a_ratio_is_to_the_fastest_rival_and_its_range_is_between_rounds(servers):
+def test_a_ratio_is_to_the_fastest_rival_and_rounds_have_the_same_groups(servers):
     from client import Reply
 
     def turns(server, wait, *seconds):
@@ -66,8 +66,8 @@ def test_a_ratio_is_to_the_fastest_rival_and_its_range_is_between_rounds(servers
 
     timed = turns("x", 1, 1, 1, 1, 1) + turns("y", 2, 1, 3, 1, 5) + turns("z", 0.5, 4, 4, 4, 4)
     ratios = servers.summarize(timed, 2, [("x", ["y", "z"])])["ratios"]["x/y,z"]
-    assert ratios["greedy, decoding"] == {"against": "y", "ratio": 2.5, "range": [2, 3]}
-    assert ratios["prefill"] == {"against": "z", "ratio": 0.5, "range": [0.5, 0.5]}
+    assert ratios["greedy, decoding"] == {"against": "y", "ratio": 2.5, "rounds": [2, 3]}
+    assert ratios["prefill"] == {"against": "z", "ratio": 0.5, "rounds": [0.5, 0.5]}
     assert ratios["greedy, whole"]["ratio"] == pytest.approx(18 / 8)
 
 

@@ -61,9 +61,9 @@ class Bursts(Device):
         answer = self.answers[sequence]
         return answer.matches[sequence.generated], answer.copyable[sequence.generated :][:BINS]
 
-    def serve(self, clients):
+    def serve(self, clients, prompt=None):
         for answer in (Answer(self.texts) for _ in range(clients)):
-            self.answers[self.add([1] * answer.prompt, LIMIT)] = answer
+            self.answers[self.add([1] * (prompt or answer.prompt), LIMIT)] = answer
         while self.scheduler.running or self.scheduler.waiting:
             self.step()
             for sequence in list(self.scheduler.running):
@@ -88,14 +88,16 @@ def test_speculation_does_not_lose(machine, clients):
     assert gain(machine, clients, seed=0) >= (1.2 if clients == 1 else 0.97)
 
 
-def test_one_stalled_catch_up_does_not_stop_the_model_for_good():
+@pytest.mark.parametrize(("prompt", "stall", "requests"), [(None, 100, 4), (1000, 20, 24)])
+def test_one_stalled_catch_up_does_not_stop_the_model_for_good(prompt, stall, requests):
+    """Probes are paid for at the price that the stall set, so a longer one takes longer to forget."""
     device = Bursts("Zen 5, FP8", speculates=True, seed=0)
     usual = device.draft_seconds
-    device.draft_seconds = lambda tokens: usual(tokens) * (100 if tokens > 16 else 1)
-    device.serve(1)
+    device.draft_seconds = lambda tokens: usual(tokens) * (stall if tokens > 16 else 1)
+    device.serve(1, prompt)
     device.draft_seconds = usual
     accepted = device.scheduler.stats.by_drafter["draft_model"].accepted
     before = sum(accepted)
-    for _ in range(4):
-        device.serve(1)
+    for _ in range(requests):
+        device.serve(1, prompt)
     assert sum(accepted) > before + 50
