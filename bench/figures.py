@@ -25,7 +25,7 @@ def bars(axes: Any, series: dict[str, dict[str, float]]) -> None:
         width = 0.8 / len(series)
         places = [groups.index(group) - 0.4 + (index + 0.5) * width for group in values]
         axes.bar(places, list(values.values()), width, label=name)
-    axes.set_xticks(range(len(groups)), groups, fontsize=8)
+    axes.set_xticks(range(len(groups)), groups, fontsize=8, rotation=15 * (len(groups) > 6))
     axes.margins(y=0.3)
     axes.legend(ncols=2 if len(series) == 4 else 3, fontsize=8)
 
