@@ -41,11 +41,12 @@ class Server:
     def __init__(self, name: str, command: str, log: Path, cleanup: ExitStack) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.name, self.port = name, probe.getsockname()[1]
-        start, words = time.perf_counter(), shlex.split(command.replace("{port}", str(self.port)))
+        start = time.perf_counter()
         with log.open("w") as sink:
             try:
+                words = shlex.split(command.replace("{port}", str(self.port)))
                 self.process = subprocess.Popen(words, stdout=sink, stderr=sink, start_new_session=True)
-            except OSError as error:
+            except (OSError, ValueError) as error:
                 raise SystemExit(f"cannot start {name}: {error}") from None
         cleanup.callback(self._signal, signal.SIGKILL)
         while True:
@@ -141,12 +142,12 @@ def parse() -> tuple[argparse.Namespace, dict[str, str]]:
     skips = (text.partition(":") for text in args.skip)
     args.skip = {(name, measure) for name, _, measures in skips for measure in measures.split(",")}
     if unknown := args.skip - {(name, measure) for name in commands for measure in MEASURES}:
-        parser.error(f"--skip {':'.join(min(unknown))} names no server's measure")
+        parser.error(f"--skip {':'.join(min(unknown))} names no server's measure; give NAME:MEASURE,...")
     first, *others = commands
     comparisons = (text.partition("/") for text in args.compare or [f"{first}/{other}" for other in others])
     args.compare = [(name, rivals.split(",")) for name, _, rivals in comparisons]
     if strangers := {each for name, rivals in args.compare for each in (name, *rivals)} - set(commands):
-        parser.error(f"--compare names {min(strangers)!r}, which is no server")
+        parser.error(f"--compare names {min(strangers)!r}, which is no server; give NAME/NAME,...")
     if min(args.start, args.count, args.extra) < 0 or min(args.repeats, *args.clients, args.tokens - 1) < 1:
         parser.error("counts cannot be negative, --repeats and --clients must be above 0, and --tokens above 1")
     return args, commands

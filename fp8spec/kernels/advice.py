@@ -6,8 +6,8 @@ from fp8spec.errors import Fp8SpecError
 from fp8spec.kernels.gpu import gpu_target, why_no_gpu
 
 _INT8_IS_FASTER = {
-    "cpu": "a CPU has no FP8 arithmetic. An x86 one multiplies INT8 about twice as fast, which counts for prompts, "
-    "drafts and many clients",
+    "cpu": "a CPU has no FP8 arithmetic. An x86 one multiplies INT8 about twice as fast as widened FP8, which "
+    "counts for prompts, drafts and many clients",
     "gfx90a": "an MI250X or MI210 has no FP8 arithmetic, and widens each weight first (expected, not measured)",
 }
 

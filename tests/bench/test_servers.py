@@ -77,6 +77,7 @@ def test_a_ratio_is_to_the_fastest_rival_and_rounds_have_the_same_groups(servers
         ([mock("x", "refuse")], "HTTP 400: b'no such model'"),
         ([mock("x", "uncounted")], "no `usage`"),
         (["--server=x=no-such-program {port}"], "cannot start x"),
+        (["--server=x=true '{port}"], "cannot start x: No closing quotation"),
         (["--server=x=true"], "{port} in the command"),
         ([mock("x"), mock("x")], "a new name"),
         ([mock("x"), "--skip=x:sampeld"], "names no server's measure"),
