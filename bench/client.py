@@ -94,4 +94,4 @@ def ask_together(port: int, prompts: list[Prompt], tokens: int, **sampling: floa
 
 
 def decode_rate(replies: list[Reply]) -> float:
-    return sum(reply.tokens - 1 for reply in replies) / sum(reply.decode for reply in replies)
+    return sum(reply.tokens - 1 for reply in replies) / max(sum(reply.decode for reply in replies), 1e-9)

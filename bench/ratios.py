@@ -112,7 +112,7 @@ def plot(turns: list[Turn], folder: Path) -> None:
     for turn in turns:
         if turn.measure == "load":
             output = sum(reply.tokens for reply in turn.replies) / turn.seconds
-            loads[turn.server][len(turn.replies)].append((output, 1000 / decode_rate(turn.replies)))
+            loads[turn.server][len(turn.replies)].append((output, 1000 / max(decode_rate(turn.replies), 1e-9)))
         elif turn.measure != "sampled":
             groups[turn.server][turn.replies[0].group] += turn.replies
     if groups:
