@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from fp8spec.models.heads.spec import Block, HeadSpec, named_head
-from fp8spec.models.spec import NAMED, ModelSpec
+from fp8spec.models.shapes import NAMED
+from fp8spec.models.spec import ModelSpec
 
 BANDWIDTH = 0.8 * 5.3e12  # of the data sheet's peak
 LAUNCH_SECONDS = 4e-6  # assumed, for each kernel of a graph

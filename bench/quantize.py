@@ -26,7 +26,7 @@ def generate(folder: Path, shape: str, layers: int) -> None:
     from safetensors.torch import save_file
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-    from fp8spec.models.spec import NAMED
+    from fp8spec.models.shapes import NAMED
 
     config = AutoConfig.for_model(**NAMED[shape] | {"num_hidden_layers": layers})
     config.save_pretrained(folder)

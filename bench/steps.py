@@ -20,7 +20,7 @@ from fp8spec.kernels.cpu.backend import CpuKernels
 from fp8spec.layout import DrafterTraits, Limits, Row
 from fp8spec.microbench.bandwidth import SWEEP_BYTES, sweeper
 from fp8spec.microbench.results import write_results
-from fp8spec.models.loading import ModelSetup
+from fp8spec.models.setup import ModelSetup
 from fp8spec.request import Request, Stats
 from fp8spec.scheduler.draft_length import FixedLength
 from fp8spec.scheduler.scheduler import Scheduler

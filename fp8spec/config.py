@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 # Options that end in another field: `speculative`, and `hf_overrides`.
 _SPECULATION = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+_MTP_NAMES = ("deepseek_mtp", "glm4_moe_mtp", "qwen3_5_mtp", "qwen3_next_mtp")
 _ROPE = ("rope_scaling", "rope_theta")
 # vLLM takes these in quotes too, and published lines have them so.
 _SPECULATIVE_COUNTS = (
@@ -34,8 +35,11 @@ def _option(default: Any, text: str) -> Any:
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    # By default, what the checkpoint of `model` or of the draft folder is for. With neither, suffix.
-    method: Literal["auto", "draft_model", "pard", "eagle3", "dflash", "dspark", "suffix", "ngram", "none"] = "auto"
+    # By default, what the checkpoint of `model` or of the draft folder is for.
+    # With neither, the target's own MTP layer, or else suffix.
+    method: Literal["auto", "draft_model", "pard", "eagle3", "dflash", "dspark", "mtp", "suffix", "ngram", "none"] = (
+        "auto"
+    )
     model: str | None = None
     revision: str | None = None
     num_speculative_tokens: int | None = None
@@ -100,6 +104,8 @@ class SpeculativeConfig:
         options = vllm_options.translate(options, _speculative_key)
         if options.get("method") == "ngram_gpu":
             options["method"] = "ngram"
+        if options.get("method") in _MTP_NAMES:
+            options["method"] = "mtp"
         if options.get("model") in ("ngram", "[ngram]") and options.get("method", "ngram") == "ngram":  # as in vLLM
             options |= {"method": "ngram", "model": None}
         drafts = options.get("num_speculative_tokens")
@@ -133,6 +139,9 @@ class EngineConfig:
         "auto", "auto is FP8 if the checkpoint has calibrated KV scales, else BF16"
     )
     tensor_parallel_size: int = _option(1, "divide the target among this many GPUs, or CPU processes")
+    enable_expert_parallel: bool | None = _option(
+        None, "give each GPU whole experts, not a slice of each; by default only where slices would not divide"
+    )
     fp8_head: bool = _option(False, "quantize the target's LM head too")
     fp8_attention: bool = _option(False, "with an FP8 cache, round Q and the probabilities to FP8 too; else to BF16")
     max_model_len: int | None = _option(None, "context length, such as 8192 or 32K")
@@ -144,6 +153,7 @@ class EngineConfig:
     kv_cache_memory_bytes: int | None = _option(None, "size of the KV pools together, such as 4G")
     num_gpu_blocks_override: int | None = _option(None, "number of KV pages")
     enable_prefix_caching: bool = _option(True, "reuse the KV of prompts that start alike")
+    disable_hybrid_kv_cache_manager: bool = _option(False, "layers with a sliding window keep every token too")
     enforce_eager: bool = _option(False, "do not capture graphs")
     async_scheduling: bool | None = _option(None, "plan a step while the one before runs; by default on a GPU only")
     seed: int | None = _option(None, "makes requests that have no seed repeatable; by default from the system")

@@ -214,6 +214,13 @@ class Limits:
     max_drafts: int  # of one row in one step
     page_size: int
     pages: int
+    window: int = 0  # positions that the target's windowed layers keep, in a pool of their own; 0 if there is none
+    window_pages: int = 0
+
+    @property
+    def pages_per_window(self) -> int:
+        """The most that a decoding sequence needs of that pool. Its window and its next tokens may straddle a page."""
+        return -(-self.window // self.page_size) + 2
 
     @property
     def draft_tokens(self) -> int:

@@ -48,7 +48,7 @@ def bench(
     from fp8spec.kernels.select import select_kernels
     from fp8spec.microbench.report import run, run_serving
     from fp8spec.microbench.results import write_results
-    from fp8spec.models.spec import NAMED
+    from fp8spec.models.shapes import NAMED
 
     for name in filter(None, (model, draft)):
         if name not in NAMED and not Path(name).is_dir():

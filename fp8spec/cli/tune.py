@@ -26,7 +26,7 @@ def tune(
 
     from fp8spec.kernels import formats
     from fp8spec.models.config import read_config
-    from fp8spec.models.spec import NAMED
+    from fp8spec.models.shapes import NAMED
 
     for name in models:
         if name not in NAMED and not Path(name).is_dir():

@@ -26,6 +26,14 @@ def near(what: str, got: Tensor, want: Tensor, relative: float, absolute: float 
     _refuse(what, want.isfinite() & ~((got - want).abs() <= absolute + relative * want.abs()), got, want)
 
 
+def near_in_line(what: str, got: Tensor, want: Tensor, share: float = 2e-5) -> None:
+    """For float32 sums, whose errors go with the size of their terms: within a share of each line's peak."""
+    require(got.shape == want.shape, f"{what}: shape {list(got.shape)}, expected {list(want.shape)}")
+    finite = want.isfinite().all(-1, keepdim=True)
+    require((finite | ~got.isfinite().all(-1, keepdim=True)).all(), f"{what}: a value that is not finite was hidden")
+    _refuse(what, finite & ~((got - want).abs() <= share * want.abs().amax(-1, keepdim=True)), got, want)
+
+
 def rounded_alike(what: str, got: Tensor, want: Tensor, slack: float = 1e-5, share: float = 0.02) -> None:
     """Both sides rounded nearly the same lines of numbers to `want.dtype`.
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 import torch
 
 from fp8spec.conformance.compare import require
-from fp8spec.conformance.scene import Design, Model, Scene, Sequence
+from fp8spec.conformance.model import Model
+from fp8spec.conformance.scene import Design, Scene, Sequence
 from fp8spec.conformance.twin import Twin
 from fp8spec.kernels.protocol import Kernels
 from fp8spec.layout import BINS, EXCERPT, MAX_DRAFTS, DraftPass, Item, Policy, Reads, Row

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fp8spec.conformance.compare import near, require, same
-from fp8spec.conformance.scene import Design, Model, Scene, Sequence
+from fp8spec.conformance.model import Model
+from fp8spec.conformance.scene import Design, Scene, Sequence
 from fp8spec.conformance.twin import on_host, total
 from fp8spec.kernels.formats import FP8
 from fp8spec.kernels.protocol import Kernels

@@ -6,8 +6,10 @@ from functools import partial
 
 from fp8spec.conformance.compare import Mismatch, require
 from fp8spec.conformance.drafting import check_context, check_lookup, check_markov, check_mix, check_speculation
+from fp8spec.conformance.families import DELTA, GATED, GEMMA, GPT_OSS, LATENT, MINIMAX, SIGMOID, check_rollback
 from fp8spec.conformance.invariance import check_invariance, check_range_of_queries, check_replay, check_wide_bounds
-from fp8spec.conformance.scene import BLANK, POISON, Design, Model, Scene, Sequence
+from fp8spec.conformance.model import Model
+from fp8spec.conformance.scene import BLANK, POISON, Design, Scene, Sequence
 from fp8spec.conformance.split_head import check_shares, check_split_head
 from fp8spec.conformance.twin import Twin
 from fp8spec.kernels import formats
@@ -152,7 +154,7 @@ def _faults(design: Design, kernels: Kernels) -> None:
     poisoned = Sequence(12, ending=(POISON,))
     sequences = _seeded(Sequence(5), poisoned, replace(poisoned, top_k=3, temperature=1.0), Sequence(5, allowed=0.0))
     expected = [Fault.NONE, Fault.NOT_FINITE, Fault.NOT_FINITE, Fault.NOTHING_ALLOWED]
-    if design.intermediate:  # only the fault counter tells of a chunk that has no sample
+    if design.intermediate and not design.delta:  # only the fault counter tells of a chunk that has no sample
         sequences.append(Sequence(9, fresh=4, ending=(POISON, 4, 4, 4)))
         expected.append(Fault.NOT_FINITE)
     scene = Scene(Twin(kernels), design, sequences)
@@ -210,7 +212,7 @@ def _large_batch(kernels: Kernels) -> None:
 
 def _many_pairs(kernels: Kernels) -> None:
     """The most experts, and more pairs than routing sorts in one step."""
-    design = replace(MIXTURE, hidden=64, intermediate=32, experts=256, top_k=8, recent=True)
+    design = replace(MIXTURE, hidden=64, intermediate=32, experts=512, top_k=8, recent=True)
     _layer(design, [Sequence(530, fresh=525)], kernels)
 
 
@@ -322,6 +324,34 @@ CASES: dict[str, Callable[[Kernels], object]] = {
     "experts: all tokens on one": partial(_layer, replace(MIXTURE, experts=16, top_k=1, distinct_experts=1), PROMPTS),
     "experts: many pairs": _many_pairs,
     "experts: faults": partial(_faults, replace(MIXTURE, recent=True)),
+    "experts: sigmoid, in groups": partial(_layer, SIGMOID, RAGGED[2:5]),
+    "experts: sigmoid, ties, shares as they are": partial(
+        _layer, replace(SIGMOID, experts=8, groups=(4, 3), distinct_experts=2, renormalize=False), RAGGED[2:4]
+    ),
+    "experts: sigmoid faults": partial(_faults, replace(SIGMOID, experts=12)),
+    "experts: one rank's, gated": partial(
+        _layer, replace(MIXTURE, experts=6, held=(2, 2), shared_gate=True), RAGGED[2:5]
+    ),
+    "family: QK norm across heads": partial(_layer, MINIMAX, RAGGED[2:4]),
+    "family: sinks, clamps and expert biases": partial(_layer, GPT_OSS, [*RAGGED[:4], LONG[0]]),
+    "family: sinks with FP8 products": partial(_layer, replace(GPT_OSS, fp8_products=True, experts=0), RAGGED[:4]),
+    "family: sinks, BF16": partial(_layer, replace(GPT_OSS, fp8_cache=False, experts=0), RAGGED[:4]),
+    "family: faults with clamps": partial(_faults, GPT_OSS),
+    "family: gated heads of 256": partial(_layer, GATED, [*RAGGED[2:4], LONG[0]]),
+    "family: gated heads of 256 in BF16 prompts": partial(_layer, replace(GATED, fp8_cache=False, window=40), PROMPTS),
+    "family: heads of 512, V norm, GELU, capped logits": partial(_layer, GEMMA, [RAGGED[3], LONG[0], REPORTING[2]]),
+    "family: heads of 512 in BF16 prompts": partial(_layer, replace(GEMMA, fp8_cache=False), PROMPTS),
+    "family: faults under a cap": partial(_faults, replace(HEAD_ONLY, logit_cap=3.0)),
+    "latent: decoding": partial(_layer, LATENT, [*RAGGED[2:4], LONG[0]]),
+    "latent: BF16 prompts": partial(_layer, replace(LATENT, weights=formats.BF16, fp8_cache=False), PROMPTS),
+    "latent: many heads, centred": partial(
+        _layer, replace(LATENT, heads=18, weights=formats.FP8, centred=True, bias=True), RAGGED[2:4]
+    ),
+    "latent: faults": partial(_faults, LATENT),
+    "delta: ragged batch": partial(_layer, DELTA, RAGGED, chunks=[1, 1, 0, 4, 7, 2]),
+    "delta: prompts": partial(_layer, replace(DELTA, heads=6, kv_heads=2, weights=formats.FP8_BLOCKS), PROMPTS),
+    "delta: rollback": check_rollback,
+    "delta: faults": partial(_faults, DELTA),
     "head: greedy and temperature": partial(check_speculation, HEAD_ONLY, PLAIN),
     "head: FP8 weights": partial(
         check_speculation, replace(HEAD_ONLY, hidden=192, lm_head=formats.FP8), PLAIN[1:5], steps=1
@@ -389,6 +419,15 @@ CASES: dict[str, Callable[[Kernels], object]] = {
     "invariance: weight-only": partial(check_invariance, design=WEIGHT_ONLY, length=30, fresh=24),
     "invariance: weight-only experts with block scales": partial(
         check_invariance, design=replace(BLOCKS_WEIGHT_ONLY, experts=3), length=30, fresh=24
+    ),
+    "invariance: latents": partial(check_invariance, design=LATENT, length=290, fresh=40),
+    "invariance: latents within wide bounds": partial(check_wide_bounds, design=LATENT, length=300, spare=520),
+    "invariance: delta net": partial(check_invariance, design=DELTA, length=30, fresh=24),
+    "invariance: gated heads of 256": partial(check_invariance, design=GATED, length=290, fresh=40),
+    "invariance: heads of 512": partial(check_invariance, design=GEMMA, length=290, fresh=40),
+    "invariance: sinks": partial(check_invariance, design=GPT_OSS, length=290, fresh=40),
+    "invariance: sigmoid routing": partial(
+        check_wide_bounds, design=replace(SIGMOID, hidden=512), length=20, spare=520
     ),
     "invariance: balanced keys": partial(check_invariance, design=BALANCED, length=30, fresh=24),
     "invariance: INT8": partial(check_invariance, design=replace(DEEP, weights=formats.INT8), length=30, fresh=24),

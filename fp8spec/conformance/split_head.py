@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fp8spec.conformance.compare import require, same
-from fp8spec.conformance.scene import Design, Model, Scene, Sequence
+from fp8spec.conformance.model import Model
+from fp8spec.conformance.scene import Design, Scene, Sequence
 from fp8spec.conformance.twin import Twin, on_host
 from fp8spec.kernels.protocol import Kernels
 from fp8spec.kernels.tensors import State

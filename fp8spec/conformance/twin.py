@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8spec.conformance.compare import near, require, rounded_alike, same
+from fp8spec.conformance.compare import near, near_in_line, require, rounded_alike, same
 from fp8spec.kernels.formats import INT8_LIMIT, InputFormat, spread_blocks
 from fp8spec.kernels.protocol import HeadSplit, Kernels
 from fp8spec.kernels.reference.backend import ReferenceKernels
@@ -20,7 +20,9 @@ from fp8spec.kernels.tensors import (
     Activations,
     Attention,
     Batch,
-    DraftHead,
+    DeltaRule,
+    Glu,
+    HeadExtras,
     Items,
     Router,
     Routes,
@@ -49,8 +51,11 @@ class Twin:
         self._weights.append((self._kernels.pack(on_host(weight)), weight))
         return self._weights[-1][0]
 
-    def view_cache(self, layer: Attention) -> tuple[Tensor, Tensor]:
+    def view_cache(self, layer: Attention) -> tuple[Tensor, ...]:
         return self._kernels.view_cache(layer)
+
+    def scratch(self, name: str, *shape: int) -> Tensor:
+        return self._kernels.scratch(name, *shape).fill_(math.nan)
 
     def compile(self, works: list[Callable[[], None]]) -> None:
         pass
@@ -114,14 +119,16 @@ class Twin:
         norm_weight: Tensor | None = None,
         eps: float = 0.0,
         update_scale: float = 1.0,
+        gate: Tensor | None = None,
+        scale: float = 1.0,
         read: Item | None = None,
         write: Item | None = None,
     ) -> None:
-        options: dict[str, Any] = dict(eps=eps, update_scale=update_scale, read=read, write=write)
+        options: dict[str, Any] = dict(eps=eps, update_scale=update_scale, scale=scale, read=read, write=write)
         want, inputs = on_host(out), map(on_host, (source, product, items))
-        self._reference.place(want, column, *inputs, norm_weight=on_host(norm_weight), **options)
-        self._kernels.place(out, column, source, product, items, norm_weight=norm_weight, **options)
-        near("place", out.cpu(), want, 0 if norm_weight is None else 1e-5)
+        self._reference.place(want, column, *inputs, norm_weight=on_host(norm_weight), gate=on_host(gate), **options)
+        self._kernels.place(out, column, source, product, items, norm_weight=norm_weight, gate=gate, **options)
+        near("place", out.cpu(), want, 0 if norm_weight is None else 1e-5, 0 if gate is None else 1e-5)
 
     def linear(self, x: Activations, weight: Weight, tokens: Items) -> Tensor:
         want = self._reference.linear(on_host(x), self._plain(weight), on_host(tokens))
@@ -132,39 +139,79 @@ class Twin:
         same("add_parts", on_host(got).float(), self._reference.add_parts(on_host(product)).float())
         return got
 
-    def rope(self, qkv: Tensor, layer: Attention, state: State, batch: Batch) -> Tensor:
-        plain, expected = self._plain_layer(layer), on_host(state)
-        want = self._reference.rope(on_host(qkv), plain, expected, on_host(batch))
-        got = self._kernels.rope(qkv, layer, state, batch)
-        if layer.heads:
-            rounded_alike("rope: Q", _live(got, batch.tokens), _live(want, batch.tokens))
-        tokens = batch.tokens.table[: int(batch.tokens.count)].cpu().long()
-        slots, positions = tokens[:, Item.SLOT], tokens[:, Item.POSITION]
-        written = expected.pages[slots, positions // layer.page_size], slice(None), positions % layer.page_size
-        healthy = want[: len(tokens)].isfinite().all(-1) & (expected.slots[slots, Slot.FAULTS] == 0)
-        for what, view, wanted in zip("KV", self.view_cache(layer), self._reference.view_cache(plain), strict=True):
-            cached, rest = on_host(view).float().reshape(wanted.shape), wanted.float()
-            rounded_alike(f"rope: cached {what}", cached[written][healthy], rest[written][healthy].to(wanted.dtype))
-            rest[written] = cached[written]
-            same(f"rope: the rest of the {what} cache", cached, rest)
-        same("rope: slots", _counters(state.slots), _counters(expected.slots))
+    def mean_squares(self, qkv: Tensor, layer: Attention, tokens: Items) -> Tensor:
+        want = self._reference.mean_squares(on_host(qkv), layer, on_host(tokens))
+        got = self._kernels.mean_squares(qkv, layer, tokens)
+        near("mean_squares", _live(got[0], tokens), _live(want[0], tokens), 1e-5)
         return got
 
-    def attend(self, q: Tensor, layer: Attention, state: State, batch: Batch, into: Weight) -> Activations:
-        plain = self._plain_layer(layer)
-        want = self._reference.attend(on_host(q), plain, on_host(state), on_host(batch), self._plain(into))
-        got = self._kernels.attend(q, layer, state, batch, into)
+    def rope(self, qkv: Tensor, layer: Attention, state: State, batch: Batch, squares: Tensor | None = None) -> Tensor:
+        plain, expected = self._plain_layer(layer), on_host(state)
+        want = self._reference.rope(on_host(qkv), plain, expected, on_host(batch), on_host(squares))
+        got = self._kernels.rope(qkv, layer, state, batch, squares)
+        if layer.heads:
+            rounded_alike("rope: Q", _live(got, batch.tokens), _live(want, batch.tokens))
+        self._check_cache("rope", (layer, state), (plain, expected), batch, want)
+        return got
+
+    def attend(
+        self, q: Tensor, layer: Attention, state: State, batch: Batch, into: Weight, qkv: Tensor | None = None
+    ) -> Activations:
+        plain = self._plain_layer(layer), on_host(state), on_host(batch), self._plain(into)
+        want = self._reference.attend(on_host(q), *plain, on_host(qkv))
+        got = self._kernels.attend(q, layer, state, batch, into, qkv)
         # One probability that rounds the other way moves a whole head by a share of that step.
         slack, share = (0.06, 0.15) if layer.fp8_products else (0.004, 0.04)
         return self._check_input("attend", got, want, batch.tokens, slack, share)
 
-    def silu_mul(self, product: Tensor, into: Weight, tokens: Items) -> Activations:
-        want = self._reference.silu_mul(on_host(product), self._plain(into), on_host(tokens))
-        return self._check_input("silu_mul", self._kernels.silu_mul(product, into, tokens), want, tokens)
+    def split_latents(self, product: Tensor, layer: Attention, state: State, batch: Batch, into: Weight) -> Activations:
+        plain, expected = self._plain_layer(layer), on_host(state)
+        want = self._reference.split_latents(on_host(product), plain, expected, on_host(batch), self._plain(into))
+        got = self._kernels.split_latents(product, layer, state, batch, into)
+        self._check_cache("split_latents", (layer, state), (plain, expected), batch, total(on_host(product)))
+        return self._check_input("split_latents", got, want, batch.tokens)
+
+    def rotate_queries(self, product: Tensor, layer: Attention, tokens: Items) -> Tensor:
+        want = self._reference.rotate_queries(on_host(product), on_host(layer), on_host(tokens))
+        got = self._kernels.rotate_queries(product, layer, tokens)
+        rounded_alike("rotate_queries", _live(got, tokens), _live(want, tokens))
+        return got
+
+    def by_head(self, x: Tensor, weight: Weight, tokens: Items, rounded: bool) -> Tensor:
+        want = self._reference.by_head(on_host(x), self._plain(weight), on_host(tokens), rounded)
+        got = self._kernels.by_head(x, weight, tokens, rounded)
+        require(got.dtype == want.dtype, "by_head: wrong type")
+        (rounded_alike if rounded else near_in_line)("by_head", _live(got, tokens), _live(want, tokens))
+        return got
+
+    def convolve(self, qkvz: Tensor, gates: Tensor, layer: DeltaRule, batch: Batch) -> Tensor:
+        want = self._reference.convolve(on_host(qkvz), on_host(gates), on_host(layer), on_host(batch))
+        got = self._kernels.convolve(qkvz, gates, layer, batch)
+        got[:, layer.channels + 2 * layer.value_heads :] = 0  # a line's padding holds garbage
+        near("convolve", _live(got, batch.tokens), _live(want, batch.tokens), 1e-5, 2e-6)
+        return got
+
+    def recur(self, lines: Tensor, qkvz: Tensor, layer: DeltaRule, state: State, batch: Batch) -> Tensor:
+        expected = on_host(layer)
+        want = self._reference.recur(on_host(lines), on_host(qkvz), expected, on_host(state), on_host(batch))
+        got = self._kernels.recur(lines, qkvz, layer, state, batch)
+        near_in_line("recur", _live(got, batch.tokens), _live(want, batch.tokens))
+        near_in_line("recur: states", on_host(layer.states).flatten(2), expected.states.flatten(2))
+        for name in ("held", "pending", "recent"):
+            same(f"recur: {name}", on_host(getattr(layer, name)), getattr(expected, name))
+        return got
+
+    def gated_norm(self, x: Tensor, qkvz: Tensor, layer: DeltaRule, into: Weight, tokens: Items) -> Activations:
+        want = self._reference.gated_norm(on_host(x), on_host(qkvz), on_host(layer), self._plain(into), on_host(tokens))
+        return self._check_input("gated_norm", self._kernels.gated_norm(x, qkvz, layer, into, tokens), want, tokens)
+
+    def glu(self, product: Tensor, into: Weight, tokens: Items, kind: Glu = Glu.SILU) -> Activations:
+        want = self._reference.glu(on_host(product), self._plain(into), on_host(tokens), kind)
+        return self._check_input("glu", self._kernels.glu(product, into, tokens, kind), want, tokens)
 
     def route(self, logits: Tensor, router: Router, tokens: Items) -> Routes:
         recent = on_host(router.recent)
-        want = self._reference.route(on_host(logits), replace(router, recent=None), on_host(tokens))
+        want = self._reference.route(on_host(logits), on_host(replace(router, recent=None)), on_host(tokens))
         got = self._kernels.route(logits, router, tokens)
         same("route: count of pairs", got.pairs.count.cpu(), want.pairs.count)
         got.pairs.table[int(got.pairs.count) :] = GARBAGE
@@ -183,9 +230,10 @@ class Twin:
 
     def experts_up(self, x: Activations, weight: Weight, routes: Routes) -> Tensor:
         want = self._reference.experts_up(on_host(x), self._plain(weight), on_host(routes))
-        return self._check_product(
-            "experts_up", self._kernels.experts_up(x, weight, routes), want, weight, routes.pairs
-        )
+        got = self._kernels.experts_up(x, weight, routes)
+        table, (first, end) = routes.pairs.table[: int(routes.pairs.count), 0].long(), routes.starts[[0, -1]].tolist()
+        got[:, torch.cat([table[:first], table[end:]])] = math.nan  # those of other ranks' experts hold garbage
+        return self._check_product("experts_up", got, want, weight, routes.pairs)
 
     def experts_down(self, x: Activations, weight: Weight, routes: Routes) -> Tensor:
         want = self._reference.experts_down(on_host(x), self._plain(weight), on_host(routes))
@@ -203,7 +251,7 @@ class Twin:
         state: State,
         batch: Batch,
         split: HeadSplit | None = None,
-        head: DraftHead = PLAIN_HEAD,
+        head: HeadExtras = PLAIN_HEAD,
     ) -> None:
         state.logits.fill_(math.nan)
         state.logprobs.fill_(math.nan)
@@ -229,12 +277,31 @@ class Twin:
         _check_ledger("look_up", on_host(state), want)
 
     def _plain(self, packed: Weight) -> Weight:
-        return next(plain for weight, plain in self._weights if weight is packed)
+        return next(plain for weight, plain in self._weights if weight is packed) if packed.outputs else packed
 
     def _plain_layer(self, layer: Attention) -> Attention:
         return on_host(replace(layer, cache=torch.stack([on_host(c).flatten(2) for c in self.view_cache(layer)])))
 
+    def _check_cache(
+        self, what: str, got: tuple[Attention, State], want: tuple[Attention, State], batch: Batch, lines: Tensor
+    ) -> None:
+        """The writes of tokens whose `lines` are not finite are not compared."""
+        (layer, state), (plain, expected) = got, want
+        tokens = batch.tokens.table[: int(batch.tokens.count)].cpu().long()
+        slots, positions = tokens[:, Item.SLOT], tokens[:, Item.POSITION]
+        written = expected.pages[slots, positions // layer.page_size], slice(None), positions % layer.page_size
+        healthy = lines[: len(tokens)].isfinite().all(-1) & (expected.slots[slots, Slot.FAULTS] == 0)
+        for name, view, wanted in zip("KV", self.view_cache(layer), self._reference.view_cache(plain), strict=False):
+            cached, rest = on_host(view).float().reshape(wanted.shape), wanted.float()
+            rounded_alike(f"{what}: cached {name}", cached[written][healthy], rest[written][healthy].to(wanted.dtype))
+            rest[written] = cached[written]
+            same(f"{what}: the rest of the {name} cache", cached, rest)
+        same(f"{what}: slots", _counters(state.slots), _counters(expected.slots))
+
     def _check_product(self, what: str, got: Tensor, want: Tensor, weight: Weight, items: Items) -> Tensor:
+        if weight.gating:
+            near_in_line(what, total(_live(got.transpose(0, 1), items).transpose(0, 1)), _live(want[0], items))
+            return got
         value = total(_live(got.transpose(0, 1), items).transpose(0, 1)).bfloat16()
         # FP8 matrix instructions may keep fewer bits than float32 inside one instruction.
         slack, share = (5e-4, 0.2) if _multiplies_fp8(weight) and self.device.type != "cpu" else (1e-5, 0.02)
@@ -273,7 +340,9 @@ def on_host(value: Any) -> Any:
     """A copy of a tensor, or of a bundle of tensors, in host memory."""
     if isinstance(value, Tensor):
         return value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    if isinstance(value, Activations | Attention | Batch | DraftHead | Items | Routes | State | Weight):
+    if isinstance(
+        value, Activations | Attention | Batch | DeltaRule | HeadExtras | Items | Router | Routes | State | Weight
+    ):
         return replace(value, **{name: on_host(field) for name, field in vars(value).items()})
     return value
 

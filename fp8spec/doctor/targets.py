@@ -16,7 +16,7 @@ from fp8spec.doctor.variants import Launch, launches
 from fp8spec.kernels.triton.offline import compile_for
 from fp8spec.kernels.triton.tiles import TARGETS
 
-_MATRIX_KERNELS = ("linear", "grouped", "head", "attend")
+_MATRIX_KERNELS = ("linear", "grouped", "head", "attend", "by_head")
 _ROUNDING_KERNELS = ("norm", "merge", "gate")
 
 
@@ -64,8 +64,8 @@ class Variant:
 
     @property
     def shape(self) -> str:
-        names = ("EXPERTS", "N", "K", "WIDTH", "HEADS", "D", "PAGE")
-        return " ".join(f"{name}={self.launch.arguments[name]}" for name in names if name in self.launch.arguments)
+        names = ("EXPERTS", "N", "K", "WIDTH", "HEADS", "D", "R", "PAGE")
+        return " ".join(f"{name}={self.launch.arguments[name]}" for name in names if self.launch.arguments.get(name))
 
 
 def _type_name(tensor: torch.Tensor) -> str:

@@ -15,7 +15,8 @@ import torch
 
 from fp8spec.conformance.compare import near, require
 from fp8spec.conformance.invariance import check_wide_bounds
-from fp8spec.conformance.scene import Design, Model, Scene, Sequence
+from fp8spec.conformance.model import Model
+from fp8spec.conformance.scene import Design, Scene, Sequence
 from fp8spec.conformance.twin import Twin
 from fp8spec.doctor.isolation import Outcome
 from fp8spec.errors import one_line

@@ -1,6 +1,6 @@
 """Every kernel variant that serving a model would launch, found by running its passes on `meta` tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -16,16 +16,20 @@ from fp8spec.kernels.formats import WeightFormat
 from fp8spec.kernels.tensors import Router, State, Weight
 from fp8spec.kernels.triton.backend import TritonKernels
 from fp8spec.layout import MAX_DRAFTS, DraftPass, Limits, Shape, StepShape
+from fp8spec.models.blocks.attention import SelfAttention
+from fp8spec.models.blocks.delta import DeltaNet
 from fp8spec.models.blocks.moe import Moe
 from fp8spec.models.heads.loading import HeadSetup
 from fp8spec.models.heads.spec import METHODS, HeadSpec, named_head
 from fp8spec.models.layer import Layer
-from fp8spec.models.loading import ModelSetup, load
+from fp8spec.models.loading import load
 from fp8spec.models.quantization import Quantization
-from fp8spec.models.spec import NAMED, ModelSpec
+from fp8spec.models.setup import ModelSetup
+from fp8spec.models.shapes import NAMED
+from fp8spec.models.spec import ModelSpec
 from fp8spec.models.transformer import Model
 from fp8spec.parallel.group import Group
-from fp8spec.startup.checks import check_runs
+from fp8spec.startup.checks import check_runs, divided
 
 PAGE_SIZE = 64
 _PAGES = 1 << 17  # a pool above 4 GiB, which rules out buffer loads as a real one does
@@ -33,6 +37,9 @@ _PAGES = 1 << 17  # a pool above 4 GiB, which rules out buffer loads as a real o
 _MIXTRAL = 8, 2, 14336
 _QWEN3_30B = 128, 8, 768
 _QWEN3_235B = 128, 8, 1536
+FAMILY_SHAPES = {"deepseek-r1": 8, "glm-4.5": 8, "minimax-m2": 8, "qwen3.5-397b-a17b": 8, "qwen3.5-27b": 1}  # and ranks
+FAMILY_SHAPES |= {"gpt-oss-120b": 1, "gemma-4-26b-a4b": 1, "gemma-4-31b": 1}
+_FAMILY_BOUNDS = Shape(1, 1, 1, 1), Shape(128, 1024, 1024, 8), Shape(256, 16384, 256, 16384)
 
 
 @dataclass(frozen=True)
@@ -76,18 +83,20 @@ def one_layer(
     ranks: int = 1,
     max_len: int | None = None,
 ) -> Model:
-    """A model with dummy weights, cut to one layer. If they are quantized, its cache is FP8. It is rank 0.
+    """A model with dummy weights, cut to one layer of each kind. If they are quantized, its cache is FP8. It is rank 0.
 
     Without `weights`, the config's own quantization holds, with the cache that `serve` would give it.
     """
-    spec = ModelSpec.parse(
-        config | {"num_hidden_layers": 1}, "config", Quantization.uniform(weights) if weights else None
-    )
+    spec = ModelSpec.parse(config, "config", Quantization.uniform(weights) if weights else None)
+    spec = replace(spec, layers=tuple(spec.layers[index] for index in spec.distinct_layers))
     if centred:
-        spec = spec.centred([module for matrix in spec.layers[0].matrices.values() for module in matrix.modules])
+        spec = spec.centred(
+            [module for layer in spec.layers for each in layer.matrices.values() for module in each.modules]
+        )
     kv_dtype = "fp8" if (weights.quantized if weights else spec.quantization.kv_scales) else "bfloat16"
     source = ModelSetup(spec, None, spec.vocab, max_len or spec.max_len, False, fp8_head, kv_dtype, ranks)
     check_runs("the model", source, kernels.support)
+    source = divided(source, kernels.support)
     group = Unlinked(kernels, source, 0) if ranks > 1 else None
     return load(source, kernels, pages, PAGE_SIZE, fp8_products, group)
 
@@ -96,7 +105,7 @@ def allocate_state(model: Model, slots: int, samples: int, standard: bool = Fals
     return State.allocate(
         model.kernels.device,
         slots=slots,
-        max_len=len(model.layers[0].mixer.attention.rotary),
+        max_len=len(model.attentions[0].rotary),
         page_size=PAGE_SIZE,
         vocab=model.lm_head.outputs,
         samples=samples,
@@ -149,7 +158,36 @@ def launches(target: str) -> list[Launch]:
     for model in (default, draft):
         run(model, standard, Shape(1, 1, 1, 1, needs_logits=True))
     kernels.look_up(coupled, 1, 2, 5)
-    return [*_head_launches(target), *recorder]
+    return [*family_launches(target), *_head_launches(target), *recorder]
+
+
+def family_launches(target: str, names: Iterable[str] = FAMILY_SHAPES) -> list[Launch]:
+    """Each family that has blocks of its own, with an FP8 cache and with its checkpoint's, on its usual ranks."""
+    recorder = Recorder()
+    kernels = TritonKernels(target, "meta", recorder)
+    for name in names:
+        weights = None if "quantization_config" in NAMED[name] else formats.FP8
+        model = one_layer(NAMED[name], kernels, _PAGES, weights=weights, fp8_products=False, ranks=FAMILY_SHAPES[name])
+        state = allocate_state(model, 1024, 2048)
+        for each, shape in product((model, _with_other_cache(model)), _FAMILY_BOUNDS):
+            batch = kernels.arrange(state, shape)
+            residual = each.embed(batch)
+            update = each.run_layers(residual, state, batch)
+            if each.head.cap:
+                each.sample(residual, update, state, batch)
+    return recorder
+
+
+def _with_other_cache(model: Model) -> Model:
+    def changed(layer: Layer) -> Layer:
+        if isinstance(layer.mixer, DeltaNet):
+            return layer
+        cache = layer.mixer.attention.cache
+        dtype = model.kernels.fp8.dtype if cache.dtype == torch.bfloat16 else torch.bfloat16
+        attention = replace(layer.mixer.attention, cache=torch.empty_like(cache, dtype=dtype))
+        return replace(layer, mixer=replace(layer.mixer, attention=attention))
+
+    return replace(model, layers=[changed(layer) for layer in model.layers])
 
 
 def _head_launches(target: str) -> list[Launch]:
@@ -181,8 +219,8 @@ def with_head(name: str, method: str, kernels: TritonKernels) -> Step:
 
 def _with_options(model: Model) -> Model:
     """What other checkpoints and flags bring: a bias, static scales, QK norm, a window and the smallest pages."""
-    (layer,) = model.layers
-    attention = layer.mixer.attention
+    (layer,), (attention,) = model.layers, model.attentions
+    assert isinstance(layer.mixer, SelfAttention)
     norm_weight = model.final_norm_weight[: attention.head_size]
     cache = attention.cache.view(2, -1, attention.kv_heads, 16 * attention.head_size)
     attention = replace(
@@ -196,8 +234,8 @@ def _with_options(model: Model) -> Model:
 
 def _with_default_attention(model: Model) -> Model:
     """As a checkpoint from `quantize` is served: balanced keys, and BF16 products."""
-    (layer,) = model.layers
-    attention = layer.mixer.attention
+    (layer,), (attention,) = model.layers, model.attentions
+    assert isinstance(layer.mixer, SelfAttention)
     balance = torch.empty(attention.kv_heads, attention.head_size, device="meta")
     mixer = replace(layer.mixer, attention=replace(attention, key_balance=balance, fp8_products=False))
     return replace(model, layers=[replace(layer, mixer=mixer)])
@@ -205,8 +243,8 @@ def _with_default_attention(model: Model) -> Model:
 
 def _with_experts(model: Model, experts: int, top_k: int, width: int, format: WeightFormat) -> Model:
     (layer,), hidden = model.layers, model.embedding.inputs
-    recent = torch.empty(model.lm_head.outputs, top_k, dtype=torch.uint8, device="meta")
-    router = Router(_empty(model, experts, hidden), top_k, True, recent)
+    recent = torch.empty(model.lm_head.outputs, top_k, dtype=torch.int16, device="meta")
+    router = Router(replace(_empty(model, experts, hidden), gating=True), top_k, True, recent)
     up, down = _empty(model, 2 * width, hidden, format, experts), _empty(model, hidden, width, format, experts)
     mlp = layer.feed_forward
     moe = Moe(mlp.norm_weight, mlp.eps, mlp.update_scale, router, gate_up=up, down=down)

@@ -14,10 +14,11 @@ from fp8spec.kernels.protocol import Kernels
 from fp8spec.kernels.tensors import State, Weight
 from fp8spec.layout import DrafterTraits, DraftPass, Limits, Reads, Shape
 from fp8spec.models.blocks.attention import AttentionSpec, SelfAttention
+from fp8spec.models.blocks.base import MatrixSpec, Pass
 from fp8spec.models.heads.loading import HeadLoader, HeadSetup
 from fp8spec.models.heads.spec import Block
 from fp8spec.models.heads.taps import Taps
-from fp8spec.models.loading import ModelSetup
+from fp8spec.models.setup import ModelSetup
 from fp8spec.models.transformer import Model, Tap
 from fp8spec.utils.arithmetic import ceil_div
 
@@ -69,7 +70,7 @@ class DFlashDrafter:
         batch = kernels.arrange(state, replace(shape, samples=shape.rows), _CONTEXT)
         context = self.taps.project(batch.tokens)
         for layer in self.context_layers:
-            layer.write_cache(kernels, context, None, state, batch)
+            layer.write_cache(Pass(kernels, state, batch), context, None)
 
     def _pick_in_turn(self, markov: Markov, logits: Tensor, state: State, shape: Shape) -> None:
         """The large LM head has run once for the block. Each pick reads only the thin `w2`."""
@@ -109,6 +110,7 @@ class DFlashSpec:
         context_layers = [
             _for_context(loader, own.mixer, layer.mixer, norm_weight)
             for own, layer in zip(spec.layers, model.layers, strict=True)
+            if isinstance(own.mixer, AttentionSpec) and isinstance(layer.mixer, SelfAttention)
         ]
         loader.reader.check_all_used()
         layout = DraftPass(Reads.NEWEST, block=self.drafts, mask_token=kind.mask_token, fill_in=int(kind.fill_in))
@@ -137,5 +139,6 @@ class DFlashSpec:
 
 def _for_context(loader: HeadLoader, spec: AttentionSpec, layer: SelfAttention, norm_weight: Tensor) -> SelfAttention:
     modules = {module: spec.matrices["qkv"].modules[module] for module in spec.kv_modules}
-    kv = loader.weights.matrix([modules], list(modules.values()), spec.qkv_bias)
+    matrix = MatrixSpec((modules,), "nothing", spec.qkv_bias)
+    kv = loader.weights.matrix(matrix, matrix)
     return replace(layer, norm_weight=norm_weight, qkv=kv, attention=replace(layer.attention, heads=0))

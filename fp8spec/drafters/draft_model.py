@@ -10,7 +10,8 @@ from fp8spec.drafters.protocol import NEWEST, OnToken, block_pass, one_token_pas
 from fp8spec.kernels.protocol import Kernels
 from fp8spec.kernels.tensors import State
 from fp8spec.layout import DrafterTraits, DraftPass, Limits, Shape
-from fp8spec.models.loading import ModelSetup, load
+from fp8spec.models.loading import load
+from fp8spec.models.setup import ModelSetup
 from fp8spec.models.transformer import Model
 
 _STEADY_FEED = 2  # when it is not behind, it has yet to read its last draft and the target's token
@@ -58,6 +59,6 @@ class ModelDrafterSpec:
 
     def build(self, kernels: Kernels, limits: Limits, target: ModelSetup) -> ModelDrafter:
         setup = self.model
-        model = load(setup, kernels, limits.pages, limits.page_size, fp8_products=self.fp8_attention)
+        model = load(setup, kernels, limits.pages, limits.page_size, self.fp8_attention, slots=limits.sequences)
         layout = DraftPass(limit=setup.max_len, block=self.traits.masks + 1, mask_token=setup.mask_token)
         return ModelDrafter(model, layout, limits)

@@ -12,10 +12,11 @@ from fp8spec.kernels.protocol import Kernels
 from fp8spec.kernels.tensors import Activations, Items, State, Weight
 from fp8spec.layout import DrafterTraits, DraftPass, Item, Limits, Reads, Shape
 from fp8spec.models.blocks.attention import SelfAttention
+from fp8spec.models.blocks.base import Pass
 from fp8spec.models.heads.loading import HeadLoader, HeadSetup
 from fp8spec.models.heads.spec import Eagle
 from fp8spec.models.heads.taps import Taps
-from fp8spec.models.loading import ModelSetup
+from fp8spec.models.setup import ModelSetup
 from fp8spec.models.transformer import Model, Tap
 
 _DRAFT = DraftPass(Reads.NEWEST, shift=1)
@@ -77,7 +78,8 @@ class EagleDrafter:
         kernels.place(self.carried, 0, residual, None, batch.samples, read=Item.SOURCE, write=Item.SLOT)
         *earlier, last = self.model.layers
         update = replace(self.model, layers=earlier).run_layers(residual, state, batch)
-        last.mixer.write_cache(kernels, residual, update, state, batch)
+        assert isinstance(last.mixer, SelfAttention)
+        last.mixer.write_cache(Pass(kernels, state, batch), residual, update)
 
 
 @dataclass(frozen=True)

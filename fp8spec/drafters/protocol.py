@@ -7,7 +7,7 @@ from typing import Protocol
 from fp8spec.kernels.protocol import Kernels
 from fp8spec.kernels.tensors import State
 from fp8spec.layout import MAX_DRAFTS, DrafterTraits, Limits, Shape
-from fp8spec.models.loading import ModelSetup
+from fp8spec.models.setup import ModelSetup
 from fp8spec.models.transformer import Model, Tap
 
 # Takes the index of a token in each row's run, where 0 is the row's last known token and 1 is its first draft.

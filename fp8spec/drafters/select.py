@@ -6,12 +6,14 @@ from fp8spec.config import EngineConfig, SpeculativeConfig
 from fp8spec.drafters.dflash import DFlashSpec
 from fp8spec.drafters.draft_model import ModelDrafterSpec
 from fp8spec.drafters.eagle import EagleSpec
+from fp8spec.drafters.mtp import MtpSpec
 from fp8spec.drafters.protocol import USUAL_DRAFTS, DrafterSpec
 from fp8spec.errors import Fp8SpecError
 from fp8spec.layout import MAX_DRAFTS, Lookup
 from fp8spec.models.heads.loading import HeadSetup
+from fp8spec.models.heads.mtp import MtpSetup
 from fp8spec.models.heads.spec import Eagle
-from fp8spec.models.loading import ModelSetup
+from fp8spec.models.setup import ModelSetup
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,9 @@ def select_drafter(config: EngineConfig, model: ModelSetup) -> DrafterSpec:
     options = config.speculative
     drafts = options.num_speculative_tokens
     drafter: DrafterSpec
-    if not isinstance(model, HeadSetup):
+    if isinstance(model, MtpSetup):
+        drafter = MtpSpec(model, drafts or USUAL_DRAFTS, options.max_model_len)
+    elif not isinstance(model, HeadSetup):
         drafter = ModelDrafterSpec(model, drafts or USUAL_DRAFTS, config.fp8_attention)
     elif isinstance(kind := model.head.kind, Eagle):
         drafter = EagleSpec(model, kind, drafts or USUAL_DRAFTS, options.max_model_len)

@@ -51,7 +51,7 @@ class Engine:
             setup.drafter_traits,
             setup.lookup,
             _draft_length(setup),
-            config.enable_prefix_caching,
+            setup.prefix_caching,
             self.stats,
         )
         self._validator = Validator(setup, self.eos_ids)

@@ -4,25 +4,26 @@ import copy
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
-from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils import logging as transformers_logging
 
 from fp8spec.errors import Fp8SpecError
 from fp8spec.eval.footprint import LINES, Footprint, Workload, devices
 from fp8spec.eval.generation import generate
 from fp8spec.eval.jobs import Generate, Job, Score, shared_start
-from fp8spec.models.checkpoint import Checkpoint, read_json
+from fp8spec.eval.tensors import unread_tensors
+from fp8spec.models.checkpoint import read_json
 from fp8spec.models.config import read_config, transformers_config
+from fp8spec.models.spec import ModelSpec
 from fp8spec.text.tokenizer import Tokenizer
 from fp8spec.utils.products import FastLinears
 
@@ -51,8 +52,14 @@ class Baseline:
         self._workload = workload or Workload()
 
     @cached_property
+    def spec(self) -> ModelSpec:
+        return ModelSpec.read(self.folder, self.overrides)
+
+    @cached_property
     def footprint(self) -> Footprint:
-        return Footprint.of(transformers_config(read_config(self.folder, self.overrides)), self.dtype, self._workload)
+        return Footprint.of(
+            transformers_config(read_config(self.folder, self.overrides)), self.spec, self.dtype, self._workload
+        )
 
     def check_could_fit(self) -> None:
         """It needs no weights, so it can refuse before they are fetched."""
@@ -69,7 +76,7 @@ class Baseline:
         config = read_config(self.folder, self.overrides)
         architecture = transformers_config(config)
         model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(architecture)]
-        with _without_loading_bar(), _without_reading_ahead(), _unread_tensors(self.folder) as tensors:
+        with _without_loading_bar(), _without_reading_ahead(), unread_tensors(self.folder, self.spec) as tensors:
             model, found = model_class.from_pretrained(
                 None,
                 state_dict=tensors,
@@ -102,7 +109,8 @@ class Baseline:
 
     def _packs(self, jobs: list[Score]) -> Iterator[list[Score]]:
         """The jobs that share a pass. One that is mostly read already may overfill it, as a question's choices do."""
-        window = getattr(self.model.config, "sliding_window", None) or _FULLEST_PACK  # a pack's mask knows no window
+        # A pack's mask knows no window, and a recurrence knows no mask.
+        window = 0 if self.spec.recurrent else min(mixer.window or _FULLEST_PACK for mixer in self.spec.attentions)
         pack: list[Score] = []
         size = longest = 0
         for job in jobs:
@@ -167,11 +175,11 @@ class Baseline:
 
     def _generate(self, jobs: list[Generate]) -> Iterator[tuple[Job, Any]]:
         """Prompts of like length decode together, so that little of the cache is padding."""
-        model = self.model
+        model, alone = self.model, self.spec.recurrent
         waiting = sorted(jobs, key=lambda job: len(job.ids), reverse=True)
         while waiting:
-            rows = self.footprint.rows(len(waiting[0].ids) + waiting[0].max_tokens, self._free_memory)
-            yield from generate(model, self.head, self.tokenizer, waiting[:rows])
+            rows = 1 if alone else self.footprint.rows(len(waiting[0].ids) + waiting[0].max_tokens, self._free_memory)
+            yield from generate(model, self.head, self.tokenizer, waiting[:rows], own_cache=alone)
             del waiting[:rows]
 
 
@@ -183,9 +191,14 @@ def workload(passages: Iterable[int], jobs: Sequence[Job]) -> Workload:
     return Workload(max([packed, *passes]), max(generations, default=0))
 
 
+class _OnlyStates(SimpleNamespace):
+    def __getattr__(self, name: str) -> None:
+        """Each family's head passes on other fields of its body's output."""
+
+
 class _NoLayers(nn.Module):
-    def forward(self, inputs_embeds: Tensor, **_: Any) -> MoeModelOutputWithPast:
-        return MoeModelOutputWithPast(last_hidden_state=inputs_embeds)  # type: ignore[arg-type]
+    def forward(self, inputs_embeds: Tensor, **_: Any) -> _OnlyStates:
+        return _OnlyStates(last_hidden_state=inputs_embeds)
 
 
 def _without_body(model: Any) -> Any:
@@ -193,17 +206,6 @@ def _without_body(model: Any) -> Any:
     head = copy.copy(model)
     head._modules = model._modules | {model.base_model_prefix: _NoLayers()}
     return head
-
-
-@contextmanager
-def _unread_tensors(folder: Path) -> Iterator[dict[str, Any]]:
-    """Each is read when it is indexed. transformers would map the files, which then stay resident to the end."""
-    with ExitStack() as files:
-        tensors: dict[str, Any] = {}
-        for path in sorted(set(Checkpoint(folder).files.values())):
-            file = files.enter_context(safe_open(path, "pt", backend="pread"))
-            tensors |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (no dict)
-        yield tensors
 
 
 @contextmanager

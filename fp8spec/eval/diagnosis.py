@@ -16,13 +16,13 @@ from fp8spec.eval import divergence
 from fp8spec.eval.baseline import Baseline
 from fp8spec.eval.rounding import CacheRounding, Change, linears, rounded, rounded_inputs, simulated, smooth
 from fp8spec.kernels.formats import InputFormat
+from fp8spec.models.blocks.attention import AttentionSpec
 from fp8spec.models.checkpoint import read_record, weight_files
 from fp8spec.models.hashing import file_sha256
 from fp8spec.models.hf import on_disk
-from fp8spec.models.loading import ModelSetup
 from fp8spec.models.quantization import spellings
 from fp8spec.models.reader import Reader
-from fp8spec.models.spec import ModelSpec
+from fp8spec.models.setup import ModelSetup
 from fp8spec.models.statistics import read_statistics
 from fp8spec.startup.resolve import Setup
 
@@ -80,9 +80,11 @@ class _Stored:
             for name, matrix in layer.matrices.items()
             for module in matrix.modules
         }
+        layers = [(index, layer.attention) for index, layer in enumerate(spec.layers)]
+        self.cache_of = {module: index for index, mixer in layers if mixer for module in mixer.kv_modules}
 
     def weight(self, name: str, like: Tensor) -> Tensor:
-        if like.dim() == 1:
+        if like.dim() != 2:
             return self.reader.tensor(name, like.shape).to(like)
         values = self.reader.dequantized(module := name.removesuffix(".weight"), (len(like), like.shape[1])).float()
         if self.setup.round_weights and module in self.matrix_of:
@@ -94,14 +96,13 @@ class _Stored:
         return rounded_inputs(x, self.setup.format(module).inputs, self.input_scale(module), mean)
 
     def balance(self, module: str, _q: Tensor, _k: Tensor) -> Tensor | None:
-        layer, _ = self.matrix_of[module]
-        return self.reader.key_balance(self.setup.spec.layers[layer].mixer) if self.setup.balances_keys else None
+        mixer = self.setup.spec.layers[self.cache_of[module]].mixer
+        return self.reader.key_balance(mixer) if self.setup.balances_keys and isinstance(mixer, AttentionSpec) else None
 
     def cached(self, module: str, x: Tensor) -> Tensor:
         if self.setup.kv_dtype != "fp8":
             return x
-        layer, _ = self.matrix_of[module]
-        k_scale, v_scale = self.setup.kv_scales[layer]
+        k_scale, v_scale = self.setup.kv_scales[self.cache_of[module]]
         return rounded(x, InputFormat.FP8, v_scale if module.endswith("v_proj") else k_scale)
 
 
@@ -111,8 +112,8 @@ def diagnose(
     """`engine_kl` is the candidate's at the `scored` positions, if measured. This spoils the baseline's weights."""
     setup = candidate.target
     ours = setup.spec
-    theirs = ModelSpec.read(baseline.folder, baseline.overrides)
-    theirs = replace(theirs, quantization=ours.quantization, max_len=ours.max_len, tied=ours.tied)  # these may differ
+    # These may differ.
+    theirs = replace(baseline.spec, quantization=ours.quantization, max_len=ours.max_len, tied=ours.tied, mtp=ours.mtp)
     differing = dict.fromkeys(_differences(ours, theirs))
     if differing:
         names = ", ".join(_FIELD_WORDS.get(name, name) for name in differing)
@@ -191,25 +192,24 @@ def _damage(baseline: Baseline, stored: _Stored, ids: Sequence[int]) -> Counter[
     """
     damage: Any = Counter()
 
-    def watch(name: str, part: str | None, clean: Tensor, changed: Tensor) -> None:
-        layer, matrix = stored.matrix_of[name]
+    def watch(part: tuple[int, str], clean: Tensor, changed: Tensor) -> None:
         error = (changed - clean).detach().float()
 
         def add(gradient: Tensor) -> None:
             effect = (gradient * error).sum(-1).square().sum().nan_to_num(1e30)
-            damage[layer, part or matrix] += float(effect) / 2
+            damage[part] += float(effect) / 2
 
         clean.register_hook(add)
 
     def on_linear(name: str) -> Callable[..., None]:
         def hook(module: nn.Linear, inputs: tuple[Tensor], output: Tensor) -> None:
             x, weight = stored.activations(name, inputs[0].detach()), stored.weight(f"{name}.weight", module.weight)
-            watch(name, None, output, nn.functional.linear(x, weight, module.bias))
+            watch(stored.matrix_of[name], output, nn.functional.linear(x, weight, module.bias))
 
         return hook
 
     def on_cache(name: str, x: Tensor) -> Tensor:
-        watch(name, "KV cache", x, stored.cached(name, x.detach()))
+        watch((stored.cache_of[name], "KV cache"), x, stored.cached(name, x.detach()))
         return x
 
     hooks = [module.register_forward_hook(on_linear(name)) for name, module in linears(baseline).items()]

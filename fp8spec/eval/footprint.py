@@ -7,12 +7,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from fp8spec.errors import Fp8SpecError
+from fp8spec.models.blocks.attention import AttentionSpec
+from fp8spec.models.spec import ModelSpec
 from fp8spec.startup.memory import Device
 
 LINES = 256  # of logits at a time, whatever the length of a text
 _MOST_ROWS = 32  # that decode together
 # Float32 tensors that are alive at once in a pass, with those of simulated rounding.
 _HIDDEN_COPIES, _INTERMEDIATE_COPIES, _LOGITS_COPIES = 10, 4, 6
+_SCORES_COPIES = 4
 _MASK_BYTES = 6  # for each pair of positions: booleans, and the floats that attention makes of them
 
 
@@ -32,13 +35,12 @@ class Footprint:
     workload: Workload
 
     @staticmethod
-    def of(config: Any, dtype: torch.dtype, workload: Workload) -> "Footprint":
+    def of(config: Any, spec: ModelSpec, dtype: torch.dtype, workload: Workload) -> "Footprint":
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
         weights = sum(parameter.numel() for parameter in model.parameters()) * dtype.itemsize
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        kv_per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * head_size * dtype.itemsize
-        return Footprint(weights, _activation_bytes(config, workload.longest_pass), kv_per_token, workload)
+        kv_per_token = sum(mixer.cached_values for mixer in spec.attentions) * dtype.itemsize
+        return Footprint(weights, _activation_bytes(spec, workload.longest_pass), kv_per_token, workload)
 
     def kv_tokens(self, available: int) -> int:
         """What the cache for generation may hold: one row at least, and else up to half of the memory that is spare."""
@@ -73,15 +75,16 @@ def devices(device: torch.device) -> list[Device]:
     return [Device.measure(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
 
 
-def _activation_bytes(config: Any, tokens: int) -> int:
-    """They grow in step with the tokens, except where transformers needs a mask for a sliding window."""
-    experts = getattr(config, "num_experts_per_tok", 0)
-    expert_width = getattr(config, "moe_intermediate_size", config.intermediate_size) + config.hidden_size
-    width = max(config.intermediate_size, experts * expert_width)
-    floats = tokens * (_HIDDEN_COPIES * config.hidden_size + _INTERMEDIATE_COPIES * width)
-    floats += _LOGITS_COPIES * LINES * config.vocab_size
-    window = getattr(config, "sliding_window", None)
-    return floats * torch.float32.itemsize + (_MASK_BYTES * tokens**2 if window and tokens >= window else 0)
+def _activation_bytes(spec: ModelSpec, tokens: int) -> int:
+    """They grow in step with the tokens, except where transformers needs a mask, or has no SDPA for sinks."""
+    matrices = [matrix for layer in spec.layers for matrix in layer.matrices.values() if matrix.divided == "inputs"]
+    width = max(matrix.top_k * (matrix.inputs + spec.hidden) or matrix.inputs for matrix in matrices)
+    floats = tokens * (_HIDDEN_COPIES * spec.hidden + _INTERMEDIATE_COPIES * width)
+    floats += _LOGITS_COPIES * LINES * spec.vocab
+    with_sinks = [mixer.heads for mixer in spec.attentions if isinstance(mixer, AttentionSpec) and mixer.sinks]
+    floats += _SCORES_COPIES * max(with_sinks, default=0) * tokens**2
+    masked = any(0 < mixer.window <= tokens for mixer in spec.attentions)
+    return floats * torch.float32.itemsize + (_MASK_BYTES * tokens**2 if masked else 0)
 
 
 def _size(size: int) -> str:

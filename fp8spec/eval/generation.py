@@ -22,6 +22,7 @@ from transformers import (
 from transformers.masking_utils import sdpa_mask
 
 from fp8spec.eval.jobs import Generate, shared_start
+from fp8spec.models.hf import attend
 from fp8spec.request import SamplingParams
 from fp8spec.text.tokenizer import Tokenizer
 from fp8spec.utils.products import FastLinears
@@ -124,14 +125,42 @@ class _Batch:
             buffer[row, :, column : column + count] = buffer[from_row, :, from_column : from_column + count]
 
 
+class _Alone:
+    """One row, on transformers' own cache. A recurrent state has no columns to share or to pad."""
+
+    def __init__(self, model: Any, job: Generate) -> None:
+        self._model, self._cache = model, None
+        self.rows = [_Row(job, 0, torch.Generator(model.device).manual_seed(job.seed))]
+
+    def read_prompts(self) -> Tensor:
+        return self._pass(self.rows[0].job.ids)
+
+    def step(self) -> Tensor:
+        return self._pass(self.rows[0].output[-1:])
+
+    def drop(self, index: int) -> None:
+        self.rows.pop(index)
+
+    def _pass(self, ids: Sequence[int]) -> Tensor:
+        tokens = torch.tensor([ids], device=self._model.device)
+        with FastLinears():
+            output = self._model.base_model(tokens, past_key_values=self._cache, use_cache=True)
+        self._cache = output.past_key_values
+        return output.last_hidden_state[:, -1].clone()
+
+
 def generate(
-    model: Any, head: Callable[[Tensor], Iterator[Tensor]], tokenizer: Tokenizer, jobs: Sequence[Generate]
+    model: Any,
+    head: Callable[[Tensor], Iterator[Tensor]],
+    tokenizer: Tokenizer,
+    jobs: Sequence[Generate],
+    own_cache: bool = False,
 ) -> Iterator[tuple[Generate, str]]:
-    """Each job with its text, as it finishes. They may differ only in their ids and seeds."""
+    """Each job with its text, as it finishes. They may differ only in their ids and seeds. `own_cache` takes one."""
     eos = model.generation_config.eos_token_id
     ends = {*(eos if isinstance(eos, list) else [eos]), tokenizer.hf.eos_token_id, *jobs[0].stop_ids}
     params = SamplingParams(**dict(jobs[0].sampling))
-    batch = _Batch(model, jobs)
+    batch = _Alone(model, *jobs) if own_cache else _Batch(model, jobs)
     hidden = batch.read_prompts()
     while True:
         logits = torch.cat(list(head(hidden)))
@@ -177,13 +206,22 @@ def _penalized(logits: Tensor, row: _Row, params: SamplingParams) -> Tensor:
 
 
 def _attend_one_query(
-    _: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scaling: float, **__: Any
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scaling: float,
+    s_aux: Tensor | None = None,
+    **__: Any,
 ) -> tuple[Tensor, None]:
     """The heads that share K and V attend as positions would. Under a mask, transformers copies those for each head."""
+    if s_aux is not None:
+        return attend(module, q, k, v, mask, scaling=scaling, s_aux=s_aux)
     rows, heads, _, size = q.shape
     grouped = q.reshape(rows, k.shape[1], -1, size)
     output = torch.nn.functional.scaled_dot_product_attention(grouped, k, v, mask, scale=scaling)
-    return output.reshape(rows, 1, heads, size), None
+    return output.reshape(rows, 1, heads, -1), None
 
 
 AttentionInterface.register(_ONE_QUERY, _attend_one_query)

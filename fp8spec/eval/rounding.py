@@ -11,13 +11,13 @@ import scipy.linalg
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from fp8spec.eval.baseline import Baseline
 from fp8spec.kernels.formats import BLOCK, ROTATION, InputFormat
 from fp8spec.models import smoothing
-from fp8spec.models.hf import on_disk, unstack_experts
+from fp8spec.models.blocks.latent import LatentSpec
+from fp8spec.models.hf import attend, on_disk, unstack_experts
 from fp8spec.models.spec import ModelSpec
 
 _FP8_LIMIT = 448.0
@@ -73,18 +73,20 @@ def fitted_scale(values: Tensor, format: InputFormat) -> Tensor:
 
 
 def linears(baseline: Baseline) -> dict[str, nn.Linear]:
-    """The layers' matrices, by their names in a checkpoint. Stacked experts are taken apart; routers are left out."""
+    """The layers' matrices that may be quantized, by their names in a checkpoint. Stacked experts are taken apart."""
     unstack_experts(baseline.model)
+    wanted = {name for layer in baseline.spec.layers for matrix in layer.matrices.values() for name in matrix.modules}
     modules = baseline.model.model.layers.named_modules(prefix="model.layers")
-    return {on_disk(baseline.model.config, name): module for name, module in modules if isinstance(module, nn.Linear)}
+    return {stored: module for name, module in modules if (stored := on_disk(baseline.model.config, name)) in wanted}
 
 
 def smooth(baseline: Baseline, statistics: Mapping[str, Tensor]) -> None:
     """Put any input factors into the weights, as `quantize` does. The baseline computes what it did."""
-    for layer in ModelSpec.read(baseline.folder, baseline.overrides).layers:
+    offset = baseline.spec.multipliers.gain_offset
+    for layer in baseline.spec.layers:
         for name, multiplier in smoothing.multipliers(layer, statistics).items():
             parameter = baseline.model.get_parameter(name)
-            parameter.data.mul_(multiplier.to(parameter))
+            parameter.data = smoothing.smoothed(name, parameter.data, multiplier, offset)
 
 
 @contextmanager
@@ -99,9 +101,14 @@ def simulated(
                 undo.enter_context(module.register_forward_pre_hook(partial(_change_input, activations, name)))
                 undo.enter_context(module.register_forward_hook(_round_output))
         if cache:
-            AttentionInterface.register(_ATTENTION, partial(_attend, cache))
+            AttentionInterface.register(_ATTENTION, partial(_attend, cache, baseline.spec))
+            for mixer in baseline.spec.attentions:
+                if isinstance(mixer, LatentSpec):
+                    change = partial(_change_input, cache.change, mixer.kv_modules[1])
+                    reader = baseline.model.get_submodule(mixer.expanding_module)
+                    undo.enter_context(reader.register_forward_pre_hook(change))
             AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
-            undo.callback(AttentionInterface.register, _ATTENTION, sdpa_attention_forward)  # or `cache` would live on
+            undo.callback(AttentionInterface.register, _ATTENTION, attend)  # or `cache` would live on
             undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
             config._attn_implementation = _ATTENTION
         yield
@@ -130,20 +137,36 @@ def _round_output(_: nn.Module, __: tuple[Tensor], output: Tensor) -> Tensor:
 
 
 def _attend(
-    cache: CacheRounding, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any
+    cache: CacheRounding,
+    spec: ModelSpec,
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
-    k_module, v_module = (f"model.layers.{module.layer_idx}.self_attn.{x}_proj" for x in "kv")
+    mixer = spec.layers[module.layer_idx].attention
+    assert mixer
+    k_module, v_module = mixer.kv_modules
+    if isinstance(mixer, LatentSpec):  # its latent was changed before it was expanded
+        k = torch.cat([k[..., : mixer.plain_key], cache.change(k_module, k[..., mixer.plain_key :])], -1)
+        return attend(module, q, k, v, mask, **options)
+    if mixer.rope.reorders:
+        q, k = q[..., mixer.rope.order()], k[..., mixer.rope.order()]
     if (balance := cache.balance(k_module, q, k)) is not None:
         balance = balance.to(k.device)[:, None]
         k = _rotated(k * balance).to(k.dtype)
         q = _rotated(q / balance.repeat_interleave(q.shape[1] // k.shape[1], 0)).to(q.dtype)
     k, v = cache.change(k_module, k), cache.change(v_module, v)
     if cache.fp8_attention:
-        return _attend_in_fp8(q, k, v, mask, options["scaling"]).to(q.dtype), None
-    return sdpa_attention_forward(module, q, k, v, mask, **options)
+        return _attend_in_fp8(q, k, v, mask, options["scaling"], options.get("s_aux")).to(q.dtype), None
+    return attend(module, q, k, v, mask, **options)
 
 
-def _attend_in_fp8(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scaling: float) -> Tensor:
+def _attend_in_fp8(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scaling: float, sinks: Tensor | None = None
+) -> Tensor:
     """From [batch, heads, positions, head_size] to [batch, positions, heads, head_size]. No mask means a causal one."""
     _, heads, length, _ = q.shape
     q = rounded(q.float(), InputFormat.FP8) * scaling
@@ -158,5 +181,6 @@ def _attend_in_fp8(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scaling
         scores = (q[:, :, queries] @ k[:, :, seen].mT).masked_fill_(~sees, -torch.inf)
         largest = (scores.amax(-1, keepdim=True) / math.log(2)).ceil() * math.log(2)  # a whole power of two
         weights = rounded(scores.sub_(largest).exp_(), InputFormat.FP8, _PROBABILITY_SCALE)
-        outputs.append(weights @ v[:, :, seen] / weights.sum(-1, keepdim=True))
+        sunk = 0 if sinks is None else (sinks[:, None, None] - largest).exp()
+        outputs.append(weights @ v[:, :, seen] / (weights.sum(-1, keepdim=True) + sunk))
     return torch.cat(outputs, 2).transpose(1, 2).contiguous()

@@ -17,7 +17,7 @@ from fp8spec.eval.baseline import Baseline
 from fp8spec.eval.rounding import CacheRounding, fitted_scale, linears, rounded, rounded_inputs, simulated, smooth
 from fp8spec.kernels.formats import FP8, InputFormat, WeightFormat
 from fp8spec.models.checkpoint import read_record
-from fp8spec.models.loading import ModelSetup
+from fp8spec.models.setup import ModelSetup
 from fp8spec.models.smoothing import Peaks
 from fp8spec.models.statistics import INPUT_FACTOR, modules_with, read_statistics
 from fp8spec.text.calibration import built_in_prompts

@@ -35,7 +35,7 @@ class ExpertPrefetcher:
         self._layers = model.moe_blocks
         self._top_k = max(moe.router.top_k for moe in model.moe_blocks)
         shape = len(self._layers), model.embedding.outputs, self._top_k
-        self._recent = torch.zeros(shape, dtype=torch.uint8, device=device)
+        self._recent = torch.zeros(shape, dtype=torch.int16, device=device)
         tables = iter(self._recent)
         layers = list(model.layers)
         for index, layer in enumerate(layers):
@@ -89,6 +89,7 @@ class ExpertPrefetcher:
                 if budget <= 0:
                     return touched
                 stack = weight.values.view(torch.uint8).view(weight.experts, -1)
-                touched.append(stack[:, :budget:_CACHE_LINE][experts])
+                own = (experts - layer.first_expert).clamp(0, weight.experts - 1)  # another rank may hold it
+                touched.append(stack[:, :budget:_CACHE_LINE][own])
                 budget -= stack.shape[1]
         return touched

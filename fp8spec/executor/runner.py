@@ -53,6 +53,8 @@ class Runner:
             page_size=limits.page_size,
             fp8_products=config.fp8_attention,
             ranks=ranks,
+            slots=limits.sequences,
+            window_pages=limits.window_pages,
         )
         prefetcher = None
         if config.speculative.expert_prefetch:
@@ -65,6 +67,7 @@ class Runner:
         self.graphs: dict[Phase, Callable[[], None]] = {}
         self.replayed_steps = 0  # those that were graphs from end to end
         self._capturing = not config.enforce_eager
+        self._compiled_layers = {index + later for index in setup.target.spec.distinct_layers for later in (0, 1)}
         self._has_stepped = False
         # A head's writing of the last step's context. It opens the next step, so that no token waits for it.
         self._owed: list[Phase] = []
@@ -73,8 +76,9 @@ class Runner:
         """Compile and capture all that a step can launch. Other ranks find this one's kernels in Triton's cache."""
         log.info("warming up; the first start on a machine compiles the kernels, which takes minutes")
         target = self.step.target
-        # Layers are alike, and whatever this misses is compiled when it first runs.
-        short = replace(self.step, target=replace(target, layers=target.layers[:2]), prefetcher=None)
+        # Most layers are alike, and whatever this misses is compiled when it first runs.
+        layers = [layer for index, layer in enumerate(target.layers) if index in self._compiled_layers]
+        short = replace(self.step, target=replace(target, layers=layers), prefetcher=None)
         self.kernels.compile([_work(short, phase) for phase in self.buckets.every_phase()])
         self.announce(["warm up"])
         self.execute("warm up")

@@ -21,13 +21,13 @@ class Write(NamedTuple):
     """Plain data, so that other ranks can repeat it."""
 
     table: str  # a field of `State`
-    array: np.ndarray  # the start of the table; for `pages`, triples of slot, index and page
+    array: np.ndarray  # the start of the table; for the tables of pages, triples of slot, index and page
     slot: int | None = None  # with one, the table is that slot's part
 
     def apply(self, state: State, stream: HostStream) -> None:
         table = getattr(state, self.table)
         values = stream.send(self.array)
-        if self.table == "pages":
+        if self.table in ("pages", "window_pages"):
             slots, indices, pages = values.T
             table[slots, indices] = pages
             return
@@ -45,6 +45,8 @@ class Uploader:
             yield from self._admit(sequence)
         if plan.new_pages:
             yield Write("pages", np.array(plan.new_pages, np.int32))
+        if plan.new_window_pages:
+            yield Write("window_pages", np.array(plan.new_window_pages, np.int32))
         yield Write("rows", _row_table(plan, padded_rows))
         if any(row.most_drafts for row in plan.rows):
             yield Write("policy", plan.policy)

@@ -11,7 +11,7 @@ Rules for every back end:
 A *row* is one sequence of the batch. A *sample* is a token whose logits are needed.
 
 A *product* is a GEMM's output before its split-K reduction: [parts, tokens, outputs]. Its value is the float32 sum of
-the parts, in order, rounded to BF16. The next kernel does that sum, which saves a launch.
+the parts, in order, rounded to BF16 unless the weight is `gating`. The next kernel does that sum, which saves a launch.
 
 Quantization of activations is fused into the kernel that computes them. `into` is the weight that they will meet,
 whose format says how to round them. In float32, the kernel subtracts any `input_mean`, then applies any rotation, and
@@ -35,7 +35,9 @@ from fp8spec.kernels.tensors import (
     Activations,
     Attention,
     Batch,
-    DraftHead,
+    DeltaRule,
+    Glu,
+    HeadExtras,
     Items,
     Router,
     Routes,
@@ -75,8 +77,11 @@ class Kernels(Protocol):
     def pack(self, weight: Weight) -> Weight:
         """Move a weight to the device, in the layout that `embed`, `linear` and `sample` read. Runs once, at load."""
 
-    def view_cache(self, layer: Attention) -> tuple[Tensor, Tensor]:
-        """Views of the cached K and V, for checks: [pages, kv_heads, page_size, head_size], or those split further."""
+    def view_cache(self, layer: Attention) -> tuple[Tensor, ...]:
+        """Views of the cached K and any V, for checks: [pages, kv_heads, page_size, size], or those split further."""
+
+    def scratch(self, name: str, *shape: int) -> Tensor:
+        """Float32 garbage, for a block to `place` states in. It is valid until that name is asked for again."""
 
     def compile(self, works: list[Callable[[], None]]) -> None:
         """Compile, in parallel, the kernels that these would launch. Nothing runs."""
@@ -122,12 +127,15 @@ class Kernels(Protocol):
         norm_weight: Tensor | None = None,
         eps: float = 0.0,
         update_scale: float = 1.0,
+        gate: Tensor | None = None,
+        scale: float = 1.0,
         read: Item | None = None,
         write: Item | None = None,
     ) -> None:
         """Copy hidden states into float32 `out`, from `column` on. Heads tap, join and keep states with this.
 
-        A state is a line of float32 `source`, plus the product's times `update_scale`, under any RMS norm. `read` and
+        A state is a line of float32 `source`, plus the product's times `update_scale`, under any RMS norm, times
+        `scale`. The sigmoid of the last column of `gate`, a gating product, also multiplies the product. `read` and
         `write` name the column of `items` that gives each state's line; by default it is the item's own index.
         """
 
@@ -137,17 +145,44 @@ class Kernels(Protocol):
     def add_parts(self, product: Tensor) -> Tensor:
         """A product's value, [tokens, outputs], for other ranks to read. It may be held in float32."""
 
-    def rope(self, qkv: Tensor, layer: Attention, state: State, batch: Batch) -> Tensor:
+    def mean_squares(self, qkv: Tensor, layer: Attention, tokens: Items) -> Tensor:
+        """Of all of Q and of all of K in a product: float32 [1, tokens, 2]."""
+
+    def rope(self, qkv: Tensor, layer: Attention, state: State, batch: Batch, squares: Tensor | None = None) -> Tensor:
         """Rotate Q and K of a product, write K and V to the cache, and return Q as BF16 [tokens, heads * head_size].
 
-        Any `key_balance` is applied to both after RoPE, before they are rounded.
+        Any `key_balance` is applied to both after RoPE, before they are rounded. With `squares`, each rank's
+        `mean_squares`, the QK norm spans all heads of all ranks, and has a gain for each feature of each head.
         """
 
-    def attend(self, q: Tensor, layer: Attention, state: State, batch: Batch, into: Weight) -> Activations:
-        """Paged attention, for prefill, decoding and verification alike, as the input of `into`."""
+    def attend(
+        self, q: Tensor, layer: Attention, state: State, batch: Batch, into: Weight, qkv: Tensor | None = None
+    ) -> Activations:
+        """Paged attention, for prefill, decoding and verification alike, as the input of `into`.
 
-    def silu_mul(self, product: Tensor, into: Weight, tokens: Items) -> Activations:
-        """silu(first half) * second half, as the input of `into`."""
+        A `gated` layer reads its gates from `qkv`. No page is read that lies wholly before a row's window.
+        """
+
+    def split_latents(self, product: Tensor, layer: Attention, state: State, batch: Batch, into: Weight) -> Activations:
+        """A product has the query's latent, then a key. Cache the key, and norm the other as the input of `into`."""
+
+    def rotate_queries(self, product: Tensor, layer: Attention, tokens: Items) -> Tensor:
+        """A product's value in BF16, with the end of each head rotated and brought to the latent's cache scale."""
+
+    def by_head(self, x: Tensor, weight: Weight, tokens: Items, rounded: bool) -> Tensor:
+        """Multiply each head of BF16 `x` by its own matrix of a stack: [tokens, heads * outputs], BF16 or float32."""
+
+    def convolve(self, qkvz: Tensor, gates: Tensor, layer: DeltaRule, batch: Batch) -> Tensor:
+        """A delta net's float32 lines, from the product of its channels and z, and the gating one of b and a."""
+
+    def recur(self, lines: Tensor, qkvz: Tensor, layer: DeltaRule, state: State, batch: Batch) -> Tensor:
+        """The delta rule, token by token: float32 [tokens, value_heads * DELTA_HEAD]. It updates the layer's memory."""
+
+    def gated_norm(self, x: Tensor, qkvz: Tensor, layer: DeltaRule, into: Weight, tokens: Items) -> Activations:
+        """The RMS norm of each head of `recur`'s result, times silu(z), as the input of `into`."""
+
+    def glu(self, product: Tensor, into: Weight, tokens: Items, kind: Glu = Glu.SILU) -> Activations:
+        """Join the gate, which is the first half, with the second, as the input of `into`."""
 
     def route(self, logits: Tensor, router: Router, tokens: Items) -> Routes:
         """MoE top-k routing. Ties go to the lower expert. A NaN logit gives NaN shares, and valid experts."""
@@ -156,7 +191,10 @@ class Kernels(Protocol):
         """The MoE's first grouped GEMM: from each token's activations to a product [1, pairs, outputs]."""
 
     def experts_down(self, x: Activations, weight: Weight, routes: Routes) -> Tensor:
-        """The second: from each pair's activations to a float32 product [top_k, tokens, outputs], times the shares."""
+        """The second: from each pair's activations to a float32 product [top_k, tokens, outputs], times the shares.
+
+        The part of an expert that another rank holds is zero.
+        """
 
     def sample(
         self,
@@ -165,7 +203,7 @@ class Kernels(Protocol):
         state: State,
         batch: Batch,
         split: HeadSplit | None = None,
-        head: DraftHead = PLAIN_HEAD,
+        head: HeadExtras = PLAIN_HEAD,
     ) -> None:
         """The LM head, fused with sampling. A drafter's pass offers its samples; the target's verifies and commits.
 

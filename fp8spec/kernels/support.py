@@ -8,7 +8,8 @@ from fp8spec.errors import Fp8SpecError
 from fp8spec.kernels import formats
 from fp8spec.kernels.formats import MAX_INT8_INPUTS, ROTATION, WeightFormat
 
-MAX_EXPERTS = 256  # an expert's number is kept in one byte
+MAX_EXPERTS = 512
+LATENT = 512, 64  # the one size of latent attention that the fast back ends run: the latent, and the rotary key
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Support:
         *,
         matrices: Iterable[tuple[WeightFormat, int]] = (),
         head_sizes: Iterable[int] = (),
+        latents: Iterable[tuple[int, int]] = (),
         experts: int = 0,
         widths: Iterable[int] = (),
     ) -> None:
@@ -50,9 +52,12 @@ class Support:
                 raise refusal(matrix, f"widths up to {MAX_INT8_INPUTS}")
         for size in head_sizes:
             if self.head_sizes is not None and size not in self.head_sizes:
-                raise refusal(f"head size {size}", " and ".join(map(str, self.head_sizes)))
+                raise refusal(f"head size {size}", ", ".join(map(str, self.head_sizes)))
             if size % 2:  # RoPE turns pairs of features
                 raise refusal(f"head size {size}", "even sizes")
+        for latent in latents:
+            if self.head_sizes is not None and latent != LATENT:
+                raise refusal("a latent of {} with a rotary key of {}".format(*latent), "{} with {}".format(*LATENT))
         if experts > self.max_experts:
             raise refusal(f"an MoE layer of {experts} experts", f"up to {self.max_experts} experts")
         for width in widths:
@@ -70,7 +75,8 @@ _ALL_FORMATS = (
     formats.INT8,
     formats.INT8_ROTATED,
 )
+_HEAD_SIZES = 64, 128, 256, 512
 REFERENCE = Support("reference", _ALL_FORMATS, head_sizes=None, max_experts=MAX_EXPERTS, width_multiple=1)
 # The C++ has arrays of fixed sizes. `CpuKernels` refuses a library whose arrays are too small for this statement.
-CPU = Support("cpu", _ALL_FORMATS, head_sizes=(64, 128), max_experts=MAX_EXPERTS, width_multiple=32)
-TRITON = Support("triton", _ALL_FORMATS, head_sizes=(64, 128), max_experts=MAX_EXPERTS, width_multiple=32)
+CPU = Support("cpu", _ALL_FORMATS, _HEAD_SIZES, max_experts=MAX_EXPERTS, width_multiple=32)
+TRITON = Support("triton", _ALL_FORMATS, _HEAD_SIZES, max_experts=MAX_EXPERTS, width_multiple=32)

@@ -1,16 +1,45 @@
 """The arguments of the kernels: plain bundles of device tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 
 import torch
 from torch import Tensor
 
 from fp8spec.kernels.formats import BF16, FP8, INT8, INT8_ROTATED, ROTATION, WeightFormat
-from fp8spec.layout import ABSENT, BINS, EXCERPT, MAX_BANS, MAX_BIASES, Ban, Policy, Row, Sampling, Shape, Slot
+from fp8spec.layout import (
+    ABSENT,
+    BINS,
+    EXCERPT,
+    MAX_BANS,
+    MAX_BIASES,
+    MAX_DRAFTS,
+    Ban,
+    Policy,
+    Row,
+    Sampling,
+    Shape,
+    Slot,
+)
 from fp8spec.utils.arithmetic import ceil_div
 
 MASK_BITS = 32  # tokens in one word of a mask
 MOST_SHARES = 8  # the most ranks whose shares of a sum a norm is given apart
+DELTA_HEAD = 128  # features of each head of a delta net
+TAPS = 4  # tokens that its convolution spans
+PENDING = MAX_DRAFTS + 1  # lines for the tokens that it has read, and that may yet be rejected
+RECENT = PENDING + TAPS - 1  # lines for the convolution's inputs
+
+
+class Glu(IntEnum):
+    """How an MLP joins its gate and up halves."""
+
+    SILU = 0  # silu(gate) * up
+    GELU = 1  # the same with GELU's tanh form
+    CLAMPED = 2  # gpt-oss's: g * sigmoid(CLAMPED_SLOPE * g) * (up + 1), with g at most, and up within, CLAMP
+
+
+CLAMP, CLAMPED_SLOPE = 7.0, 1.702
 
 
 @dataclass(frozen=True)
@@ -21,12 +50,19 @@ class Weight:
     outputs: int
     inputs: int
     scales: Tensor | None = None  # float32, of `format.scales_shape(experts * outputs, inputs)`
-    bias: Tensor | None = None  # float32 [outputs]
+    bias: Tensor | None = None  # float32 [experts * outputs]
     input_scale: float | None = None  # a static scale for FP8 or INT8 inputs; without it each token gets its own
-    experts: int = 1  # stacked matrices, without bias. Packed, each is one equally long run of the values' bytes.
+    experts: int = 1  # stacked matrices. Packed, each is one equally long run of the values' bytes.
     format: WeightFormat = BF16
     # float32 [inputs], subtracted from the inputs before they are rotated and rounded. `bias` makes up for it.
     input_mean: Tensor | None = None
+    # A small matrix that steers others, as a router does. Its product is not rounded to BF16, and outlives theirs.
+    gating: bool = False
+
+    @staticmethod
+    def taking(inputs: int) -> "Weight":
+        """To be named as `into`, for activations that are only rounded to BF16."""
+        return Weight(torch.empty(0, dtype=torch.bfloat16), 0, inputs)
 
     def __post_init__(self) -> None:
         """Native kernels trust the format, and would read past the end of anything that does not fit it."""
@@ -74,6 +110,13 @@ class Attention:
     # Their product is as it was, but no few features carry it, so their rounding errors average out.
     key_balance: Tensor | None = None
     causal: bool = True  # else a token also sees the later ones of its row's span
+    v_norm: bool = False  # an RMS norm of each head of V, with no gain
+    sinks: Tensor | None = None  # float32 [heads]: one more score, unscaled, whose value is zero
+    gated: bool = False  # Q, K and V are followed by a gate for each feature of Q, whose sigmoid multiplies the result
+    # Latent attention has one KV head, and its cache holds no V: [1, pages, 1, page_size * key_size]. A key is the
+    # latent, which is also the value, and then this many features, which alone are rotated. `k_scale` is theirs, and
+    # `v_scale` the latent's. The two norms are those of the query's latent and of this one.
+    rotary_key: int = 0
 
     def __post_init__(self) -> None:
         """Native kernels would read past the end of a balance, or of a head, that does not fit."""
@@ -88,7 +131,54 @@ class Attention:
     def score_scale(self) -> float:
         """What turns the product of Q and a cached K into the softmax's input."""
         softmax_scale = self.head_size**-0.5 if self.softmax_scale is None else self.softmax_scale
-        return self.k_scale * softmax_scale
+        return (self.v_scale if self.rotary_key else self.k_scale) * softmax_scale
+
+    @property
+    def key_size(self) -> int:
+        return self.head_size + self.rotary_key
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """One layer's gated delta net, with what it remembers of each slot's sequence.
+
+    Its *channels* are the heads of q, then those of k, then those of v. A *line* is all that the recurrence needs of a
+    token: its channels, then beta and the decay of each value head. A state takes in only tokens before `Slot.LENGTH`.
+    The lines of drafts wait in `pending`, and the next pass replays those that were accepted. So nothing is undone.
+    """
+
+    key_heads: int
+    value_heads: int
+    taps: Tensor  # float32 [TAPS, channels]; the last is for the newest token
+    rates: Tensor  # float32 [value_heads]: the decay is exp(-rate * softplus(a + time_bias))
+    time_bias: Tensor
+    norm_weight: Tensor  # float32 [DELTA_HEAD]
+    eps: float
+    states: Tensor  # float32 [slots, value_heads, key features, value features]; garbage before a sequence's first pass
+    held: Tensor  # int32 [slots]: the positions that each state has taken in
+    pending: Tensor  # float32 [slots, PENDING, line], by position modulo that
+    recent: Tensor  # BF16 [slots, RECENT, channels]: the convolution's inputs, by position modulo that
+
+    @property
+    def channels(self) -> int:
+        return self.recent.shape[2]
+
+    @property
+    def line(self) -> int:
+        return self.pending.shape[2]
+
+    @staticmethod
+    def memory(
+        device: torch.device | str, slots: int, key_heads: int, value_heads: int, dtype: torch.dtype = torch.bfloat16
+    ) -> dict[str, Tensor]:
+        """The fields that it remembers in. A line is padded to a multiple of 16, so that its loads are wide."""
+        channels = (2 * key_heads + value_heads) * DELTA_HEAD
+        return {
+            "states": torch.empty(slots, value_heads, DELTA_HEAD, DELTA_HEAD, device=device),
+            "held": torch.zeros(slots, dtype=torch.int32, device=device),
+            "pending": torch.empty(slots, PENDING, channels + 16 * ceil_div(2 * value_heads, 16), device=device),
+            "recent": torch.empty(slots, RECENT, channels, dtype=dtype, device=device),
+        }
 
 
 @dataclass(frozen=True)
@@ -103,10 +193,20 @@ class Items:
 class Router:
     """How one MoE layer chooses experts."""
 
-    weight: Weight  # BF16, with an output for each expert
+    weight: Weight  # BF16 and `gating`, with an output for each expert
     top_k: int
-    renormalize: bool  # a token's shares sum to 1; else they are the softmax over all experts
-    recent: Tensor | None = None  # uint8 [vocab, top_k]: if present, each token's choices are noted under its id
+    renormalize: bool  # a token's shares sum to 1; else they are the chosen experts' scores
+    recent: Tensor | None = None  # int16 [vocab, top_k]: if present, each token's choices are noted under its id
+    # float32 [experts]. With it, scores are sigmoids and not a softmax, and experts are chosen by score plus bias.
+    choice_bias: Tensor | None = None
+    groups: int = 1  # equal runs of experts. Each is worth the sum of its best two, and only the `top_groups` count.
+    top_groups: int = 1
+    share_scales: Tensor | None = None  # float32 [experts]: multiplies each one's share, last of all
+    gates_shared: bool = False  # the weight has one more output, for the gate of a shared expert
+
+    @property
+    def experts(self) -> int:
+        return self.weight.outputs - self.gates_shared
 
 
 @dataclass(frozen=True)
@@ -116,11 +216,16 @@ class Routes:
     shares: Tensor  # float32 [tokens, top_k]: the routing weights
     pairs: Items  # the table is [tokens * top_k, 1], and lists the pairs by expert; within one, in any order
     starts: Tensor  # int32 [experts + 1]: where each expert's pairs begin in that table
+    others: int = 0  # experts that are not in `starts`, since other ranks hold them
+
+    def within(self, first: int, count: int) -> "Routes":
+        """For a rank that holds `count` experts, from `first` on."""
+        return replace(self, starts=self.starts[first : first + count + 1], others=len(self.starts) - 1 - count)
 
 
 @dataclass(frozen=True)
-class DraftHead:
-    """What a drafter's LM head may have beyond its matrix."""
+class HeadExtras:
+    """What an LM head may have beyond its matrix. All but the cap are a drafter's."""
 
     token_ids: Tensor | None = None  # int32 [outputs], rising: the target's id of each output, if it has fewer
     # A product with a line for each draft of a block, from `Row.SAMPLE_START` on. That of the row's next draft is added
@@ -128,9 +233,10 @@ class DraftHead:
     block_logits: Tensor | None = None
     # float32 [vocab]: added to that column, by the token before the draft. With it, that chance is the confidence.
     confidence_bias: Tensor | None = None
+    cap: float = 0.0  # if set, a logit becomes cap * tanh(logit / cap) before anything is added
 
 
-PLAIN_HEAD = DraftHead()
+PLAIN_HEAD = HeadExtras()
 
 
 @dataclass(frozen=True)
@@ -163,6 +269,7 @@ class State:
     logprobs: Tensor  # float32 [samples, 1 + top]: the chosen token's, then the top ones
     logprob_ids: Tensor  # int32 [samples, 1 + top]: the chosen token's rank from 1, then the top tokens
     proposals: Tensor | None  # float32 [samples, vocab]: the draft's probabilities. Present under the standard rule.
+    window_pages: Tensor | None = None  # as `pages`, for layers that keep only their window. Earlier entries are stale.
 
     def blank_logits(self, samples: int) -> None:
         """For a head that writes only some tokens' logits."""
@@ -180,6 +287,7 @@ class State:
         drafts: int,
         top_logprobs: int,
         standard: bool,
+        windowed: bool = False,
     ) -> "State":
         def ints(*shape: int) -> Tensor:
             return torch.empty(shape, dtype=torch.int32, device=device)
@@ -203,4 +311,5 @@ class State:
             logprobs=floats(samples, 1 + top_logprobs),
             logprob_ids=ints(samples, 1 + top_logprobs),
             proposals=floats(samples, vocab) if standard else None,
+            window_pages=ints(slots, ceil_div(max_len, page_size)) if windowed else None,
         )

@@ -14,8 +14,10 @@ from fp8spec.layout import Row, Shape, StepShape
 from fp8spec.microbench import baselines
 from fp8spec.microbench.rig import Rig
 from fp8spec.models.blocks.attention import SelfAttention
+from fp8spec.models.blocks.base import Block, Pass
 from fp8spec.models.blocks.mlp import Mlp
 from fp8spec.models.blocks.moe import Moe
+from fp8spec.models.layer import Layer
 
 _LAYERS = 8  # a kernel is timed over this many layers' weights in a row, as one launch is too short to time
 _SLOW_BASELINE = 2**31  # multiply-adds; above this, a CPU's emulated FP8 and BF16 take minutes
@@ -43,16 +45,23 @@ class StepTime:
 def time_kernels(rig: Rig, shape: Shape) -> Iterator[KernelTime]:
     """Every kernel of one pass over the posed rows. A model with MoE blocks is timed on the layers that have them."""
     layers = rig.step.target.layers
-    layers = ([layer for layer in layers if isinstance(layer.feed_forward, Moe)] or layers)[:_LAYERS]
+    layers = [layer for layer in layers if isinstance(layer.feed_forward, Moe)] or layers
+    layers = [layer for layer in layers if _shapes(layer) == _shapes(layers[0])][:_LAYERS]
     feed_forwards = [layer.feed_forward for layer in layers]
     timer = _PassTimer(rig, shape)
-    yield from timer.attention([layer.mixer for layer in layers])
+    mixers = [layer.mixer for layer in layers]
+    plain = [mixer for mixer in mixers if isinstance(mixer, SelfAttention) and not mixer.norm_across_heads]
+    yield from timer.attention(plain) if len(plain) == len(mixers) else timer.whole_mixers(mixers)
     yield timer.norm(feed_forwards)
     if moes := [block for block in feed_forwards if isinstance(block, Moe)]:
         yield from timer.moe(moes)
     else:
         yield from timer.mlp([block for block in feed_forwards if isinstance(block, Mlp)])
     yield timer.lm_head()
+
+
+def _shapes(layer: Layer) -> list[tuple[int, int]]:
+    return [(weight.outputs, weight.inputs) for weight in layer.matrices.values()]
 
 
 class _PassTimer:
@@ -79,16 +88,22 @@ class _PassTimer:
         keys = rig.context + 1 if shape.longest == 1 else rig.context
         cached = 2 * shape.rows * keys * attention.kv_heads * attention.head_size * attention.cache.itemsize
         result = self._timed(
-            "attend", blocks, lambda block: kernels.attend(q, block.attention, state, batch, block.out), cached
+            "attend", blocks, lambda block: kernels.attend(q, block.attention, state, batch, block.out, qkv), cached
         )
         sdpa = partial(baselines.bf16_sdpa, kernels, attention, shape.rows, shape.longest, keys)
         work = shape.tokens * keys * attention.heads * attention.head_size
         result.baselines["bf16_sdpa"] = _baseline(rig, sdpa, len(blocks), work)
         yield result
 
-        x = kernels.attend(q, attention, state, batch, first.out)
+        x = kernels.attend(q, attention, state, batch, first.out, qkv)
         yield self._linear("out", x, [block.out for block in blocks])
         self._update = kernels.linear(x, first.out, batch.tokens)
+
+    def whole_mixers(self, blocks: Sequence[Block]) -> Iterator[KernelTime]:
+        """Those that have more steps than plain attention are timed as one."""
+        run = Pass(self._rig.kernels, self._rig.step.state, self._batch)
+        yield self._timed("mixer", blocks, lambda block: block.run(run, self._residual, None))
+        self._update = blocks[0].run(run, self._residual, None)
 
     def norm(self, blocks: Sequence[Mlp | Moe]) -> KernelTime:
         return self._timed("norm", blocks, lambda block: self._normalize(block, block.gate_up, self._update))
@@ -99,8 +114,8 @@ class _PassTimer:
         x = self._normalize(first, into=first.gate_up)
         yield self._linear("gate_up", x, [block.gate_up for block in blocks])
         gate_up = kernels.linear(x, first.gate_up, tokens)
-        yield self._timed("gate", blocks, lambda block: kernels.silu_mul(gate_up, block.down, tokens))
-        x = kernels.silu_mul(gate_up, first.down, tokens)
+        yield self._timed("gate", blocks, lambda block: kernels.glu(gate_up, block.down, tokens, block.glu))
+        x = kernels.glu(gate_up, first.down, tokens)
         yield self._linear("down", x, [block.down for block in blocks])
 
     def moe(self, blocks: list[Moe]) -> Iterator[KernelTime]:
@@ -119,8 +134,8 @@ class _PassTimer:
         read = used * _bytes(first.gate_up)
         yield self._timed("expand", blocks, lambda block: kernels.experts_up(x, block.gate_up, routes), read)
         gate_up = kernels.experts_up(x, first.gate_up, routes)
-        yield self._timed("gate", blocks, lambda block: kernels.silu_mul(gate_up, block.down, routes.pairs))
-        x = kernels.silu_mul(gate_up, first.down, routes.pairs)
+        yield self._timed("gate", blocks, lambda block: kernels.glu(gate_up, block.down, routes.pairs, block.glu))
+        x = kernels.glu(gate_up, first.down, routes.pairs)
         read = used * _bytes(first.down)
         yield self._timed("contract", blocks, lambda block: kernels.experts_down(x, block.down, routes), read)
 

@@ -13,10 +13,11 @@ from fp8spec.drafters.select import select_drafter
 from fp8spec.executor.runner import Runner
 from fp8spec.executor.step import Step
 from fp8spec.kernels.protocol import Kernels
-from fp8spec.layout import MAX_DRAFTS, DrafterTraits, Policy, Row, Sampling, Shape, Slot
+from fp8spec.layout import MAX_DRAFTS, NO_LIMIT, DrafterTraits, Policy, Row, Sampling, Shape, Slot
 from fp8spec.microbench.bandwidth import sweeper, time_once
+from fp8spec.models.blocks.delta import DeltaNet
 from fp8spec.models.config import read_config
-from fp8spec.models.spec import NAMED
+from fp8spec.models.shapes import NAMED
 from fp8spec.models.transformer import Model
 from fp8spec.startup.memory import Device
 from fp8spec.startup.resolve import resolve
@@ -27,9 +28,7 @@ _REPEATS, _ENOUGH_SECONDS = 9, 1.0
 
 def quantization(model: str) -> Literal["auto", "fp8"]:
     """A quantized checkpoint is timed in its own formats, and any other model in FP8."""
-    if model in NAMED:
-        return "fp8"
-    return "auto" if read_config(Path(model)).get("quantization_config") else "fp8"
+    return "auto" if (NAMED.get(model) or read_config(Path(model))).get("quantization_config") else "fp8"
 
 
 def speculation(draft: str | None) -> SpeculativeConfig:
@@ -37,8 +36,12 @@ def speculation(draft: str | None) -> SpeculativeConfig:
 
 
 def _fill_caches(model: Model) -> None:
-    for layer in model.layers:
-        layer.mixer.attention.cache.view(torch.uint8).fill_(0x28)  # a small number in every type
+    for attention in model.attentions:
+        attention.cache.view(torch.uint8).fill_(0x28)  # a small number in every type
+    for rule in (layer.mixer.rule for layer in model.layers if isinstance(layer.mixer, DeltaNet)):
+        for memory in (rule.states, rule.pending, rule.recent):
+            memory.zero_()
+        rule.held.fill_(NO_LIMIT)  # so that there is nothing to replay
 
 
 class Rig:
@@ -57,6 +60,7 @@ class Rig:
             max_num_batched_tokens=rows * (MAX_DRAFTS + 1),
             block_size=page_size,
             num_gpu_blocks_override=pages,
+            disable_hybrid_kv_cache_manager=True,  # one table of pages is posed
             speculative=speculation(draft),
         )
         self.setup = resolve(config, Device.measure(kernels.device), support=kernels.support)

@@ -5,7 +5,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fp8spec.errors import Fp8SpecError, one_line
+from fp8spec.models import mxfp4
 from fp8spec.models.blocks.moe import TRANSFORMERS_STACKS, MoeNames
 from fp8spec.models.families import FAMILIES
 from fp8spec.models.heads.detect import head_method
 from fp8spec.models.hub import download
+from fp8spec.models.published import is_multimodal, text_config, text_name
 from fp8spec.utils.documents import read_text
 
 DRAFT = "draft"  # the subfolder of a draft model that comes with its target
@@ -38,7 +40,9 @@ _SMALL_FILES += ["README.md", "LICENSE*", "NOTICE*", "USE_POLICY*"]
 # Opening a shard parses its header, which lists thousands of tensors in an MoE model. But while it is open, all
 # that was read from it stays resident. So it is closed after this many bytes.
 _BYTES_BEFORE_REOPENING = 32 << 20
-_IN_BLOCK = re.compile(r"(model\.layers\.\d+)\.\w+\.(.+)")  # the layer, and a tensor's name within its block
+_LAYER = r"((?:model|mtp)\.layers\.\d+)\.(?:\w+\.)?"  # and any block within it
+# What may follow the name of a stack of experts, and what each expert's part of that tensor is called.
+_STACKED = {"": "weight", "_bias": "bias", "_blocks": mxfp4.BLOCKS, "_scales": mxfp4.SCALES}
 
 
 def locate(model: str, revision: str | None = None, weights: bool = True) -> Path:
@@ -80,6 +84,14 @@ def _download_weights(model: str, snapshot: Path, prefix: str) -> None:
 
 def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in _shards(folder)[0]]
+
+
+def listed_tensors(folder: Path) -> set[str] | None:
+    """Their names, if they can be known without a download."""
+    shards, weight_map = _shards(folder)
+    if weight_map:
+        return {name for stored in weight_map if (name := text_name(stored))}
+    return set(Checkpoint(folder).files) if (folder / shards[0]).exists() else None
 
 
 def settings_files(folder: Path) -> list[Path]:
@@ -151,6 +163,7 @@ class _Place:
     path: Path
     name: str  # in the file
     part: tuple[int, slice] | None = None  # an expert and its rows, in a tensor that stacks all experts
+    transposed: bool = False  # each expert's matrix is [inputs, outputs]
 
 
 class Checkpoint:
@@ -181,6 +194,8 @@ class Checkpoint:
             self._open = {place.path: _reader(place.path)}
             self._bytes_read = 0
         tensor = self._open[place.path](place.name)
+        if place.transposed:
+            tensor = tensor.mT
         if place.part:
             tensor = tensor[place.part]
         self._bytes_read += tensor.nbytes
@@ -190,21 +205,23 @@ class Checkpoint:
 
     @cached_property
     def _places(self) -> dict[str, _Place]:
-        config = _config(self.folder)
+        published = _config(self.folder)
+        config = text_config(published)
         family = FAMILIES.get(config.get("model_type", ""))
         moe_names = family.moe_names if family else None
         places: dict[str, _Place] = {}
         for stored, (path, shape) in self._stored().items():
-            if stored.startswith("v_head."):  # the value head that RLHF leaves behind, which generating never reads
+            name = text_name(stored) if is_multimodal(published) else stored
+            if name is None or name.startswith("v_head."):  # RLHF leaves that behind, and generating never reads it
                 continue
-            name = stored.replace("midlayer.", "layers.0.")  # EAGLE-3's only layer
+            name = name.replace("midlayer.", "layers.0.")  # EAGLE-3's only layer
             name = f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
+            place = _Place(path, stored)
             if moe_names is None:
-                places[name] = _Place(path, stored)
-            elif parts := _unstack(name, shape, moe_names):
-                places |= {each: _Place(path, stored, part) for each, part in parts.items()}
+                places[name] = place
             else:
-                places[moe_names.rename_router(name)] = _Place(path, stored)
+                parts = _unstack(name, place, shape, moe_names, config.get("hidden_size"))
+                places |= parts or {moe_names.rename_router(name): place}
         if config.get("tie_word_embeddings") and "model.embed_tokens.weight" not in places:
             # Of two names for one tensor, safetensors' `save_model` keeps the first in the alphabet.
             places = {name.replace("lm_head.", "model.embed_tokens."): place for name, place in places.items()}
@@ -252,22 +269,32 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
         raise Fp8SpecError(f"{path} is damaged, or holds more than tensors ({one_line(error)})") from error
 
 
-def _unstack(name: str, shape: list[int], names: MoeNames) -> dict[str, tuple[int, slice]]:
-    """The expert and rows of each weight in a tensor that stacks a layer's experts. Any other tensor has none."""
-    match = _IN_BLOCK.fullmatch(name)
-    if match is None or len(shape) != 3:
+def _unstack(name: str, place: _Place, shape: list[int], names: MoeNames, hidden: int | None) -> dict[str, _Place]:
+    """The place of each expert's part, in a tensor that stacks a layer's experts. Any other tensor has none."""
+    stacks = "|".join(map(re.escape, (*names.stacks, *TRANSFORMERS_STACKS)))
+    match = re.fullmatch(f"{_LAYER}({stacks})({'|'.join(_STACKED)})", name)
+    if match is None or len(shape) < (2 if match[3] else 3):
         return {}
-    layer, stack = match.groups()
-    experts, rows, _ = shape
-    gate, up, down = names.roles
-    if stack in (names.stacks[0], TRANSFORMERS_STACKS[0]):
-        roles = {gate: slice(rows // 2), up: slice(rows // 2, None)}
-    elif stack in (names.stacks[1], TRANSFORMERS_STACKS[1]):
+    layer, stack, suffix = match.groups()
+    is_down = stack in (names.stacks[1], TRANSFORMERS_STACKS[1])
+    transposed = not suffix and (names.interleaved or is_transposed(shape, is_down, hidden))
+    half, (gate, up, down) = shape[2 if transposed else 1] // 2, names.roles
+    if is_down:
         roles = {down: slice(None)}
+    elif names.interleaved:
+        roles = {gate: slice(0, None, 2), up: slice(1, None, 2)}
     else:
-        return {}
+        roles = {gate: slice(half), up: slice(half, None)}
     return {
-        f"{layer}.{names.block}.experts.{expert}.{role}.weight": (expert, part)
-        for role, part in roles.items()
-        for expert in range(experts)
+        names.within(layer, f"experts.{expert}.{role}.{_STACKED[suffix]}"): replace(
+            place, part=(expert, rows), transposed=transposed
+        )
+        for role, rows in roles.items()
+        for expert in range(shape[0])
     }
+
+
+def is_transposed(shape: list[int], is_down: bool, hidden: int | None) -> bool:
+    """Whether a stack of experts is [experts, inputs, outputs], as Qwen3-VL's are published."""
+    usual, other = (shape[1], shape[2]) if is_down else (shape[2], shape[1])
+    return usual != hidden == other

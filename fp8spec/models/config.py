@@ -10,6 +10,7 @@ import transformers
 
 from fp8spec.errors import Fp8SpecError, one_line
 from fp8spec.models.checkpoint import read_json
+from fp8spec.models.published import text_config
 
 # transformers 5 keeps all of RoPE in the first. Older configs, and the advice in model cards, use the others.
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
@@ -18,14 +19,17 @@ _OPTIONAL_KEYS = {*_ROPE_KEYS, "head_dim", "quantization_config", "torch_dtype"}
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The content of config.json, with `overrides` laid over it. transformers and vLLM read the result as we do."""
+    """The text model's config, with `overrides` laid over it. transformers and vLLM read the result as we do."""
     if (folder / "adapter_config.json").exists():
         raise Fp8SpecError(
             f"{folder} holds a LoRA or other adapter (adapter_config.json), which would be left out. Merge it first, "
             "with PEFT's merge_and_unload(), and save the result in a new folder"
         )
     path = folder / "config.json"
-    config = override(read_json(path, _refuse_repeated_rope), overrides or {}, str(path))
+    overrides = dict(overrides or {})
+    if isinstance(overrides.get("text_config"), Mapping):  # as a multimodal model's card gives them
+        overrides |= overrides.pop("text_config")
+    config = text_config(override(text_config(read_json(path, _refuse_repeated_rope)), overrides, str(path)))
     if (folder / "hf_quant_config.json").exists() and not config.get("quantization_config"):
         raise Fp8SpecError(
             f"{folder} was quantized by ModelOpt (hf_quant_config.json), which is not supported; "

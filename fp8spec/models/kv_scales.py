@@ -10,18 +10,22 @@ from torch import Tensor
 from fp8spec.errors import Fp8SpecError
 from fp8spec.kernels.formats import E4M3FN, MIN_SCALE
 from fp8spec.kernels.protocol import Kernels
-from fp8spec.kernels.tensors import Batch, State
+from fp8spec.kernels.tensors import Attention, Batch, State
 from fp8spec.layout import Row, Shape, Slot
+from fp8spec.models.blocks.base import Pass
+from fp8spec.models.blocks.delta import DeltaNet
 from fp8spec.models.checkpoint import RECORD
 from fp8spec.models.hashing import checkpoint_stamps
-from fp8spec.models.loading import KvScales, Loader, ModelSetup
+from fp8spec.models.loading import Loader
 from fp8spec.models.reader import Reader
+from fp8spec.models.setup import KvScales, ModelSetup
 from fp8spec.utils.arithmetic import ceil_div
 from fp8spec.utils.progress import progress
 
 # Calibration sees short texts, and some tools watch keys before RoPE, which can raise one by sqrt(2). Doubling a scale
 # changes the rounding of no normal FP8 value, so the margin costs next to nothing. It is also the default recipe's.
 HEADROOM = 2.0
+_UNUSED = 0.0, 0.0  # the scales of a layer that has no cache
 _PAGE_SIZE = 64  # any size gives the same scales
 # By all that decides them. `fp8spec eval` starts several engines on one model, and each would read it all again.
 _calibrated: dict[Hashable, KvScales] = {}
@@ -32,11 +36,13 @@ def stored_scales(setup: ModelSetup) -> KvScales | None:
     spec = setup.spec
     if setup.folder is None or spec.quantization.kv_before_norm:
         return None
-    reader = Reader(setup.folder, spec.quantization, torch.device("cpu"))
-    pairs = (reader.kv_scales(layer) for layer in range(len(spec.layers)))
-    scales = [pair for pair in pairs if pair]
-    if not scales or any(1.0 in pair for pair in scales):  # exactly 1 is a tool's default or floor, not a measurement
-        return None
+    reader = Reader(setup.folder, spec.quantization, torch.device("cpu"), setup.owns)
+    scales = []
+    for layer in spec.layers:
+        pair = reader.kv_scales(layer.attention) if layer.attention else _UNUSED
+        if pair is None or 1.0 in pair:  # exactly 1 is a tool's default or floor, not a measurement
+            return None
+        scales.append(pair)
     margin = 1.0 if (setup.folder / RECORD).exists() else HEADROOM  # ours already have their recipe's
     return tuple((margin * k, margin * v) for k, v in scales)
 
@@ -50,7 +56,7 @@ def calibrate(setup: ModelSetup, kernels: Kernels, samples: Sequence[Sequence[in
     samples = [[token for token in sample if token < spec.vocab][: spec.max_len] for sample in samples]
     longest = max(map(len, samples))
     kv_dtype = "float32" if setup.dtype == torch.float32 else "bfloat16"
-    whole = replace(setup, ranks=1, max_len=longest, round_weights=False, kv_dtype=kv_dtype)
+    whole = replace(setup, ranks=1, max_len=longest, round_weights=False, kv_dtype=kv_dtype, window=0)
     stamps = checkpoint_stamps(setup.folder) if setup.folder else {}
     key = whole, frozenset(stamps.items()), kernels.name, tuple(map(tuple, samples))
     if key not in _calibrated:
@@ -60,27 +66,32 @@ def calibrate(setup: ModelSetup, kernels: Kernels, samples: Sequence[Sequence[in
 
 def _measure(setup: ModelSetup, kernels: Kernels, samples: Sequence[Sequence[int]]) -> KvScales:
     spec = setup.spec
-    loader = Loader(setup, kernels, _PAGE_SIZE)
+    loader = Loader(setup, kernels, _PAGE_SIZE, slots=len(samples))
     state, batch = _prefill(kernels, samples)
 
     table = loader.reader.dequantized("model.embed_tokens", (spec.vocab, spec.hidden))
     embedded = table[[token for sample in samples for token in sample]].to(kernels.device, torch.float32)
-    residual = embedded * spec.multipliers.embedding
+    residual = embedded * setup.embedding_scale
     update = None
     scales = []
     with progress("calibrating the KV cache", len(spec.layers), "layers") as advance:
         for index in range(len(spec.layers)):
             (cache,) = loader.allocate_caches([index], state.pages.numel())
             layer = loader.layer(index, cache.zero_())
-            update = layer.mixer.run(kernels, residual, update, state, batch)
-            update = layer.feed_forward.run(kernels, residual, update, state, batch)
+            update = layer.run(Pass(kernels, state, batch), residual, update)
             if not cache.isfinite().all():
                 raise Fp8SpecError(f"{setup.folder}: layer {index} gives NaN or infinity on ordinary text")
-            keys, values = layer.mixer.attention.cache
-            scales.append((_scale_for(keys), _scale_for(values)))
+            scales.append(_UNUSED if isinstance(layer.mixer, DeltaNet) else _scales_for(layer.mixer.attention, kernels))
             del layer  # or it would stay in memory while the next one loads
             advance(1)
     return tuple(scales)
+
+
+def _scales_for(attention: Attention, kernels: Kernels) -> tuple[float, float]:
+    keys, values = attention.cache[0], attention.cache[-1]
+    if attention.rotary_key:
+        values, keys = kernels.view_cache(attention)[0].reshape(-1, attention.key_size).split(attention.head_size, 1)
+    return _scale_for(keys), _scale_for(values)
 
 
 def _scale_for(values: Tensor) -> float:

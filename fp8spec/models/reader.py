@@ -1,7 +1,7 @@
 """Reading a checkpoint's tensors by name, checked against its config."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +12,10 @@ from torch import Tensor
 from fp8spec.errors import Fp8SpecError
 from fp8spec.kernels.formats import BF16, BLOCK, E4M3FN, INT8_LIMIT, ROTATION, WeightFormat, hadamard, spread_blocks
 from fp8spec.kernels.tensors import Weight
+from fp8spec.models import mxfp4
 from fp8spec.models.blocks.attention import AttentionSpec
 from fp8spec.models.checkpoint import STATISTICS, Checkpoint
+from fp8spec.models.layer import CachingSpec
 from fp8spec.models.quantization import Quantization, spellings
 from fp8spec.models.quantization.schemes import Scheme
 from fp8spec.models.statistics import INPUT_FACTOR, INPUT_MEAN, KEY_BALANCE, modules_with, read_statistics
@@ -25,17 +27,24 @@ _KV_SCALES = ("{x}_scale", "{x}_proj.output_scale", "{x}_proj.{x}_scale", "kv_sc
 # Old checkpoints store RoPE's frequencies. Q and the probabilities are scaled as they are computed.
 _HARMLESS = ("rotary_emb.inv_freq", "q_proj.output_scale", "self_attn.q_scale", "prob_output_scale")
 
-Share = tuple[slice, slice]  # of a module's outputs, and of its inputs
+Share = tuple[slice, slice]  # of a module's outputs, and of its inputs. What lies beyond their end is zero.
 _WHOLE = slice(None), slice(None)
 
 
 class Reader:
     """Keeps track of which tensors were used. Without a folder it makes dummies. FP8 scales are for e4m3fn."""
 
-    def __init__(self, folder: Path | None, quantization: Quantization, device: torch.device) -> None:
+    def __init__(
+        self,
+        folder: Path | None,
+        quantization: Quantization,
+        device: torch.device,
+        keep: Callable[[str], bool] = lambda name: True,
+    ) -> None:
+        """`keep` picks the tensors that are this model's, in a checkpoint that holds its drafter too."""
         self.folder, self.quantization, self.device = folder, quantization, device
         self.checkpoint = Checkpoint(folder) if folder else None
-        self.names = frozenset(self.checkpoint.files if self.checkpoint else ())
+        self.names = frozenset(filter(keep, self.checkpoint.files) if self.checkpoint else ())
         self.unused = set(self.names)
 
     def tensor(self, name: str, *shapes: tuple[int, ...], format: WeightFormat = BF16) -> Tensor:
@@ -54,8 +63,8 @@ class Reader:
             raise self.error(f"{name} is {found}, but config.json calls for {wanted} {list(shapes[0])}")
         return tensor
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return self.tensor(name, (size,)).to(self.device, torch.float32, copy=True)
+    def vector(self, name: str, *shape: int) -> Tensor:
+        return self.tensor(name, shape).to(self.device, torch.float32, copy=True)
 
     def matrix(
         self, parts: dict[str, tuple[int, int]], biased: bool = False, shares: Mapping[str, Share] | None = None
@@ -71,13 +80,18 @@ class Reader:
         scheme = schemes.pop()
         format = scheme.format if scheme else BF16
         stored = [(self._stored_name(m), shape, shares[m] if shares else _WHOLE) for m, shape in parts.items()]
-        values = torch.cat(
-            [self.tensor(f"{m}.weight", shape, format=format)[share].to(self.device) for m, shape, share in stored]
-        )
+        widened = [self._widened(*each) for each in stored if f"{each[0]}.{mxfp4.BLOCKS}" in self.names]
+        if widened:
+            values = torch.cat([values for values, _ in widened])
+        else:
+            tensors = (_cut(self.tensor(f"{m}.weight", shape, format=format), share) for m, shape, share in stored)
+            values = torch.cat([tensor.to(self.device) for tensor in tensors])
         weight = Weight(values, *values.shape)
         if biased:
-            bias = torch.cat([self.vector(f"{m}.bias", shape[0])[outputs] for m, shape, (outputs, _) in stored])
+            bias = torch.cat([_cut(self.vector(f"{m}.bias", shape[0]), share[:1]) for m, shape, share in stored])
             weight = replace(weight, bias=bias)
+        if widened:
+            return replace(weight, scales=torch.cat([scales for _, scales in widened]), format=format)
         if scheme is None:
             return weight
         names = [module for module, _, _ in stored]
@@ -95,6 +109,9 @@ class Reader:
         The tensor decides, because configs often fail to list an unquantized head or router.
         """
         name = f"{self._stored_name(module)}.weight"
+        if f"{module}.{mxfp4.BLOCKS}" in self.names:
+            values, scales = self._widened(module, shape, _WHOLE)
+            return (values.float() * scales[:, None]).to(dtype)
         if self.checkpoint is None or self.checkpoint.read(name).dtype not in (E4M3FN.dtype, torch.int8):
             return self.tensor(name, shape)
         weight = self.matrix({module: shape})
@@ -110,10 +127,10 @@ class Reader:
     def format(self, module: str) -> WeightFormat:
         return self.quantization.format(module)
 
-    def input_mean(self, module: str, inputs: int) -> Tensor | None:
+    def input_mean(self, module: str, inputs: int, share: slice = _WHOLE[1]) -> Tensor | None:
         """What is taken off the module's inputs before they are rotated and rounded, if anything. It is unrotated."""
         first = self.quantization.mean_modules.get(module)
-        return self._statistic(first + INPUT_MEAN, (inputs,), dummy=0.0) if first else None
+        return _cut(self._statistic(first + INPUT_MEAN, (inputs,), dummy=0.0), (share,)) if first else None
 
     def key_balance(self, attention: AttentionSpec) -> Tensor | None:
         """As stored, for all KV heads. `ModelSetup.balances_keys` says whether it is used."""
@@ -129,16 +146,21 @@ class Reader:
         stored = self._stored_name(module)
         return self._scale(self._first(f"{stored}.input_scale", f"{stored}.activation_scale"))
 
-    def kv_scales(self, layer: int) -> tuple[float, float] | None:
+    def kv_scales(self, attention: CachingSpec) -> tuple[float, float] | None:
         """As stored, even if the config does not declare them."""
         if self._kv_form is None:
             return None
-        k, v = (self._scale(f"model.layers.{layer}.self_attn.{self._kv_form.format(x=x)}") for x in "kv")
-        return k, v
+        k, v = (self._scale(f"{attention.prefix}.self_attn.{self._kv_form.format(x=x)}") for x in "kv")
+        # Other tools measure a latent layer's expanded heads, or name its two parts the other way round.
+        return (k, v) if isinstance(attention, AttentionSpec) or self._kv_form == _KV_SCALES[1] else None
 
-    def check_all_used(self) -> None:
+    def check_tensors_used(self) -> None:
         if unused := sorted(name for name in self.unused if not self._is_harmless(name)):
             raise self.error(f"{unused[0]} has no place in the model that config.json describes ({len(unused)} in all)")
+
+    def check_all_used(self) -> None:
+        """The statistics too."""
+        self.check_tensors_used()
         placed = {module + INPUT_MEAN for module in self.quantization.mean_modules.values()}
         placed |= {module + KEY_BALANCE for module in self.quantization.balanced}
         for module in modules_with(INPUT_FACTOR, self._statistics) & modules_with(INPUT_MEAN, self._statistics):
@@ -195,11 +217,28 @@ class Reader:
         name = self._first(*(reversed(names) if scheme.format.blocked and self.quantization.method == "fp8" else names))
         if scheme.format.blocked:
             blocks = self._scales(name, (ceil_div(outputs, BLOCK), ceil_div(inputs, BLOCK)))
-            first, end, _ = own_inputs.indices(inputs)
-            return blocks.T[first // BLOCK : ceil_div(end, BLOCK)].repeat_interleave(BLOCK, 1)[:, :outputs][
-                :, own_outputs
-            ]
-        return self._scales(name, (outputs,), (outputs, 1), (), (1,), (1, 1)).flatten().expand(outputs)[own_outputs]
+            first, end = own_inputs.start or 0, own_inputs.stop or inputs
+            by_output = blocks.T.repeat_interleave(BLOCK, 1)[:, :outputs]
+            return _cut(by_output, (slice(first // BLOCK, ceil_div(end, BLOCK)), own_outputs))
+        scales = self._scales(name, (outputs,), (outputs, 1), (), (1,), (1, 1))
+        return _cut(scales.flatten().expand(outputs), (own_outputs,))
+
+    def _widened(self, module: str, shape: tuple[int, int], share: Share) -> tuple[Tensor, Tensor]:
+        """The FP8 values and the scales of a module in MXFP4. The device does the work."""
+        assert self.checkpoint
+        groups = shape[0], shape[1] // mxfp4.GROUP
+        parts = []
+        for suffix, wanted in ((mxfp4.BLOCKS, (*groups, mxfp4.GROUP // 2)), (mxfp4.SCALES, groups)):
+            part = self.checkpoint.read(name := f"{module}.{suffix}")
+            if (part.shape, part.dtype, self.quantization.method) != (wanted, torch.uint8, "mxfp4"):
+                stored = f"{self.checkpoint.stored_name(name)} gives an expert {part.dtype} {list(part.shape)}"
+                raise self.error(f"{stored}, but config.json must then call for mxfp4, in bytes of {list(wanted)}")
+            self.unused.discard(name)
+            parts.append(part[share[0]].to(self.device))
+        values, scales = mxfp4.widen(mxfp4.dequantize(*parts))
+        if not scales.isfinite().all():
+            raise self.error(f"{module} holds NaN or infinity; the checkpoint is damaged")
+        return values[:, share[1]], scales
 
     def _scale(self, name: str) -> float:
         return float(self._scales(name, (), (1,), (1, 1))) if self.checkpoint else DUMMY_SCALE
@@ -211,9 +250,19 @@ class Reader:
         return scales
 
 
+def _cut(tensor: Tensor, share: tuple[slice, ...]) -> Tensor:
+    part = tensor[share]
+    shape = [size if cut.stop is None else cut.stop - cut.start for size, cut in zip(part.shape, share, strict=True)]
+    if list(part.shape) == shape:
+        return part
+    padded = part.new_zeros(shape)
+    padded[tuple(map(slice, part.shape))] = part
+    return padded
+
+
 def _dummy(name: str, shape: tuple[int, ...], format: WeightFormat, device: torch.device) -> Tensor:
     """Values of a realistic size. A short random block is repeated, since drawing billions takes minutes."""
-    if len(shape) < 2 or "scale" in name:
+    if len(shape) != 2 or "scale" in name:
         return torch.full(shape, 2e-4 if "scale" in name else 1.0, device=device)
     seeded = torch.Generator().manual_seed(zlib.crc32(name.encode()))  # every rank must get the same
     block = torch.randn(1_000_003 if shape[0] * shape[1] > 2**20 else shape[0] * shape[1], generator=seeded)

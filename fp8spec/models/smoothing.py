@@ -44,8 +44,15 @@ def multipliers(layer: LayerSpec, statistics: Mapping[str, Tensor]) -> dict[str,
     gate, up, down = (module for matrix in mlp.matrices.values() for module in matrix.modules)
     found: dict[str, Tensor] = {}
     if (outer := statistics.get(gate + INPUT_FACTOR)) is not None:
-        found |= {mlp.norm_tensor: 1 / outer, f"{gate}.weight": outer, f"{up}.weight": outer}
+        found |= {f"{mlp.norm_module}.weight": 1 / outer, f"{gate}.weight": outer, f"{up}.weight": outer}
     if (inner := statistics.get(down + INPUT_FACTOR)) is not None:
         found |= {f"{up}.weight": found.get(f"{up}.weight", 1) / inner[:, None], f"{down}.weight": inner}
         found |= {f"{up}.bias": 1 / inner} if mlp.mlp_bias else {}
     return found
+
+
+def smoothed(name: str, tensor: Tensor, multiplier: Tensor, gain_offset: float) -> Tensor:
+    """The tensor times its multiplier. A norm that is stored less an offset needs float32 to stay as it was."""
+    if gain_offset and name.endswith("norm.weight"):
+        return (tensor.float() + gain_offset) * multiplier.to(tensor.device) - gain_offset
+    return tensor * multiplier.to(tensor)

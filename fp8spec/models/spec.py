@@ -2,59 +2,25 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fp8spec.errors import Fp8SpecError
 from fp8spec.kernels.formats import FP8, ROTATION
+from fp8spec.models.blocks.attention import AttentionSpec
+from fp8spec.models.blocks.base import size_of
 from fp8spec.models.blocks.moe import MoeSpec
 from fp8spec.models.config import override, read_config, transformers_config
-from fp8spec.models.families import FAMILIES
-from fp8spec.models.families.family import Multipliers
+from fp8spec.models.families import FAMILIES, REFUSED
+from fp8spec.models.families.family import Mtp, Multipliers
 from fp8spec.models.heads.detect import head_method
-from fp8spec.models.layer import LayerSpec
+from fp8spec.models.layer import CachingSpec, LayerSpec
 from fp8spec.models.quantization import Quantization
 from fp8spec.models.rope import context_length
+from fp8spec.models.shapes import NAMED
 from fp8spec.models.statistics import INPUT_MEAN, KEY_BALANCE, modules_with, read_statistics
 
-_SIZE_KEYS = (
-    "num_hidden_layers",
-    "hidden_size",
-    "intermediate_size",
-    "vocab_size",
-    "max_position_embeddings",
-    "num_attention_heads",
-    "num_key_value_heads",
-)
-
-
-def _llama(
-    *, layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, vocab: int, context: int, tied: bool
-) -> dict[str, Any]:
-    return {
-        "model_type": "llama",
-        "num_hidden_layers": layers,
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "vocab_size": vocab,
-        "max_position_embeddings": context,
-        "tie_word_embeddings": tied,
-    }
-
-
-_llama3 = partial(_llama, kv_heads=8, vocab=128256, context=131072)
-_smollm2 = partial(_llama, vocab=49152, context=8192, tied=True)
-# Shapes that can be planned and timed with no download.
-NAMED = {
-    "llama-3.1-8b": _llama3(layers=32, hidden=4096, mlp=14336, heads=32, tied=False),
-    "llama-3.1-70b": _llama3(layers=80, hidden=8192, mlp=28672, heads=64, tied=False),
-    "llama-3.2-1b": _llama3(layers=16, hidden=2048, mlp=8192, heads=32, tied=True),
-    "smollm2-1.7b": _smollm2(layers=24, hidden=2048, mlp=8192, heads=32, kv_heads=32),
-    "smollm2-135m": _smollm2(layers=30, hidden=576, mlp=1536, heads=9, kv_heads=3),
-}
+_SIZE_KEYS = "num_hidden_layers", "hidden_size", "vocab_size", "max_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -67,6 +33,7 @@ class ModelSpec:
     tied: bool  # the LM head is the embedding
     multipliers: Multipliers
     quantization: Quantization
+    mtp: Mtp | None = None  # as the config declares it; the checkpoint may lack it
 
     @staticmethod
     def read(folder: Path, overrides: Mapping[str, Any] | None = None) -> "ModelSpec":
@@ -91,18 +58,21 @@ class ModelSpec:
     def parse(raw: dict[str, Any], origin: str, quantization: Quantization | None = None) -> "ModelSpec":
         """`origin` names the config in errors."""
         model_type = raw.get("model_type")
+        if model_type in REFUSED:
+            raise Fp8SpecError(f"{origin}: architecture {model_type!r} is not supported, for {REFUSED[model_type]}")
         if model_type not in FAMILIES:
             raise Fp8SpecError(f"{origin}: architecture {model_type!r} is not supported; use {', '.join(FAMILIES)}")
         family = FAMILIES[model_type]
         config = transformers_config(raw, origin)
         try:
-            _check_sizes(config)
+            for key in _SIZE_KEYS:
+                size_of(config, key)
             layers = tuple(family.layer(config, index) for index in range(config.num_hidden_layers))
-            multipliers = family.multipliers(config)
+            multipliers, mtp = family.multipliers(config), family.mtp(config)
         except Fp8SpecError as error:
             raise Fp8SpecError(f"{origin}: {error}") from None
         if quantization is None:
-            qk_norm = any(layer.mixer.qk_norm for layer in layers)
+            qk_norm = any(isinstance(layer.mixer, AttentionSpec) and layer.mixer.qk_norm for layer in layers)
             quantization = Quantization.parse(raw.get("quantization_config"), origin, qk_norm)
         return ModelSpec(
             layers=layers,
@@ -113,7 +83,30 @@ class ModelSpec:
             tied=config.tie_word_embeddings,
             multipliers=multipliers,
             quantization=quantization,
+            mtp=mtp,
         )
+
+    @property
+    def attentions(self) -> list[CachingSpec]:
+        return [layer.attention for layer in self.layers if layer.attention]
+
+    @property
+    def recurrent(self) -> bool:
+        return len(self.attentions) < len(self.layers)
+
+    @property
+    def distinct_layers(self) -> list[int]:
+        """The first layer of each kind. The others launch the same kernels."""
+
+        def kind(layer: LayerSpec) -> tuple[object, ...]:
+            window = layer.attention and layer.attention.window
+            return type(layer.mixer), layer.mixer.widest, window, type(layer.feed_forward)
+
+        kinds = [kind(layer) for layer in self.layers]
+        return [kinds.index(each) for each in dict.fromkeys(kinds)]
+
+    def is_mtp(self, tensor: str) -> bool:
+        return self.mtp is not None and tensor.startswith(self.mtp.prefixes)
 
     @property
     def moe_blocks(self) -> list[MoeSpec]:
@@ -126,9 +119,8 @@ class ModelSpec:
 
     def centred(self, modules: Collection[str]) -> "ModelSpec":
         """With a mean taken off the inputs of each matrix that starts with one of `modules`, if it can take one."""
-        blocks = [block for layer in self.layers for block in layer.blocks if not isinstance(block, MoeSpec)]
         centred = []
-        for matrix in (matrix for block in blocks for matrix in block.matrices.values()):
+        for matrix in (matrix for layer in self.layers for matrix in layer.matrices.values() if not matrix.top_k):
             first, *others = matrix.modules
             if first in modules and (scheme := self.quantization.scheme(first)) and scheme.takes_mean:
                 centred.append((first, *others))
@@ -136,16 +128,10 @@ class ModelSpec:
 
     def balanced(self, modules: Collection[str]) -> "ModelSpec":
         """With a balance for the keys that each of `modules` gives, if their heads can be rotated."""
-        able = frozenset(layer.mixer.kv_modules[0] for layer in self.layers if layer.mixer.head_size % ROTATION == 0)
+        mixers = [mixer for mixer in self.attentions if isinstance(mixer, AttentionSpec)]
+        able = frozenset(mixer.kv_modules[0] for mixer in mixers if mixer.head_size % ROTATION == 0)
         return replace(self, quantization=replace(self.quantization, balanced=able.intersection(modules)))
 
     def shard(self, ranks: int) -> "ModelSpec":
         """With the heads and widths that one of so many ranks holds."""
         return replace(self, layers=tuple(layer.shard(ranks) for layer in self.layers))
-
-
-def _check_sizes(config: Any) -> None:
-    for key in (*_SIZE_KEYS, *(["head_dim"] if getattr(config, "head_dim", None) is not None else [])):
-        size = getattr(config, key)
-        if type(size) is not int or size < 1:
-            raise Fp8SpecError(f"{key} is {size!r}; it must be a whole number of at least 1")

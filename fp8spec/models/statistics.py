@@ -19,7 +19,9 @@ from fp8spec.models.checkpoint import RECORD, STATISTICS, read_record
 VERSION = "1"
 INPUT_MEAN = ".input_mean"  # after the first module of a matrix: [inputs], unrotated
 INPUT_FACTOR = ".input_factor"  # likewise: what the source's inputs are divided by. The mean is of the result.
-KEY_BALANCE = ".key_balance"  # after the module that gives K: [kv_heads, head_size], for keys after RoPE
+KEY_BALANCE = (
+    ".key_balance"  # after the module that gives K: [kv_heads, head_size], for keys after RoPE, in `Rope.order`
+)
 _VERSION_KEY = "fp8spec_statistics_version"
 
 

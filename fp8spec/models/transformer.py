@@ -7,7 +7,9 @@ from typing import Protocol
 from torch import Tensor
 
 from fp8spec.kernels.protocol import HeadSplit, Kernels
-from fp8spec.kernels.tensors import PLAIN_HEAD, Activations, Batch, DraftHead, State, Weight
+from fp8spec.kernels.tensors import PLAIN_HEAD, Activations, Attention, Batch, HeadExtras, State, Weight
+from fp8spec.models.blocks.base import Exchange, Pass
+from fp8spec.models.blocks.delta import DeltaNet
 from fp8spec.models.blocks.moe import Moe
 from fp8spec.models.layer import Layer
 
@@ -16,7 +18,7 @@ from fp8spec.models.layer import Layer
 Tap = Callable[[int, Tensor, Tensor | None, Batch], None]
 
 
-class Ranks(HeadSplit, Protocol):
+class Ranks(HeadSplit, Exchange, Protocol):
     """The processes among which a model's matrices are divided."""
 
     rank: int
@@ -26,9 +28,6 @@ class Ranks(HeadSplit, Protocol):
 
     def drain(self) -> None:
         """Wait until no collective is running or watched, so that graphs can be captured."""
-
-    def sum(self, product: Tensor) -> Tensor:
-        """The product of a matrix whose inputs are divided, from each rank's own. Every rank gets the same bits."""
 
     def agree(self, state: State, batch: Batch) -> None:
         """Tell each other of the faults and clipped values among each rank's own K and V."""
@@ -45,11 +44,16 @@ class Model:
     embedding_scale: float = 1.0
     update_scale: float = 1.0  # multiplies the last block's output as it joins the residual
     ranks: Ranks | None = None
-    head: DraftHead = PLAIN_HEAD
+    head: HeadExtras = PLAIN_HEAD
 
     @property
     def moe_blocks(self) -> list[Moe]:
         return [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, Moe)]
+
+    @property
+    def attentions(self) -> list[Attention]:
+        """Those of the layers that have a KV cache."""
+        return [layer.mixer.attention for layer in self.layers if not isinstance(layer.mixer, DeltaNet)]
 
     def run(self, state: State, batch: Batch, tap: Tap | None = None) -> None:
         """One pass, from token ids to sampled tokens in `state`."""
@@ -61,17 +65,11 @@ class Model:
 
     def run_layers(self, residual: Tensor, state: State, batch: Batch, tap: Tap | None = None) -> Tensor | None:
         """Returns the last block's output, which the next norm adds to the residual."""
-        kernels, ranks = self.kernels, self.ranks
-        update = None
+        run, update = Pass(self.kernels, state, batch, self.ranks), None
         for index, layer in enumerate(self.layers):
             if tap:
                 tap(index, residual, update, batch)
-            update = layer.mixer.run(kernels, residual, update, state, batch)
-            if ranks:
-                update = ranks.sum(update)
-            update = layer.feed_forward.run(kernels, residual, update, state, batch)
-            if ranks:
-                update = ranks.sum(update)
+            update = layer.run(run, residual, update)
         if tap:
             tap(len(self.layers), residual, update, batch)
         return update

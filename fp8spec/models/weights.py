@@ -1,7 +1,7 @@
 """From a checkpoint's modules to one rank's `Weight` on the device: divided, centred, rounded, stacked and packed."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from fp8spec.kernels.formats import BF16, E4M3FN, FP8, hadamard
 from fp8spec.kernels.protocol import Kernels
 from fp8spec.kernels.tensors import Weight
-from fp8spec.models.blocks.base import Modules
+from fp8spec.models.blocks.base import MatrixSpec
 from fp8spec.models.reader import Reader, Share
 
 _ROWS_PER_ROUNDING = 512  # so that no float32 copy of a whole matrix is made
@@ -26,18 +26,24 @@ class WeightLoader:
     rank: int = 0
     ranks: int = 1
 
-    def matrix(self, experts: Sequence[Modules], shard: Sequence[tuple[int, int]], biased: bool = False) -> Weight:
-        """This rank's part of a matrix. A dense one counts as one expert. `shard` has each module's shape on a rank."""
+    def matrix(self, matrix: MatrixSpec, shard: MatrixSpec) -> Weight:
+        """This rank's part of a matrix. `shard` gives the shapes of such a part."""
+        held = len(shard.experts)
+        experts = matrix.experts[self.rank * held :][:held] if held < len(matrix.experts) else matrix.experts
+        shapes = (matrix if matrix.rows else shard).experts[0].values()
         weights = []
         for modules in experts:
-            shares = {m: self._share(whole, own) for (m, whole), own in zip(modules.items(), shard, strict=True)}
-            part = self.reader.matrix(dict(modules), biased, shares)
+            pairs = zip(modules.items(), shapes, strict=True)
+            shares = {module: self._share(whole, own, matrix.padded) for (module, whole), own in pairs}
+            part = self.reader.matrix(dict(modules), matrix.biased, shares)
+            if matrix.rows:
+                part = _take_rows(part, matrix.rows(self.rank, self.ranks))
             first = next(iter(modules))
             inputs = shares[first][1]
             if inputs.start:  # the ranks' products are added up, and the bias must count once
                 part = replace(part, bias=None)
-            if (mean := self.reader.input_mean(first, modules[first][1])) is not None:
-                part = _fold_mean(part, mean[inputs].to(self.kernels.device, copy=True))
+            if (mean := self.reader.input_mean(first, modules[first][1], inputs)) is not None:
+                part = _fold_mean(part, mean.to(self.kernels.device, copy=True))
             weights.append(self._in_precision(part, self.round_weights))
         formats = {weight.format for weight in weights}
         static_inputs = {weight.input_scale is not None for weight in weights}
@@ -47,16 +53,21 @@ class WeightLoader:
             raise self.reader.error(f"{first} and the same of the other experts run as one matrix, so {rule}")
         return self._pack(_stack(weights))
 
-    def from_values(self, values: Tensor, fp8: bool = False) -> Weight:
+    def from_values(self, values: Tensor, fp8: bool = False, experts: int = 1, **others: Any) -> Weight:
         """A matrix whose real values are at hand, such as an embedding, an LM head or a router."""
-        weight = self._pack(self._in_precision(Weight(values.to(self.kernels.device), *values.shape), fp8))
+        plain = Weight(
+            values.to(self.kernels.device), len(values) // experts, values.shape[1], experts=experts, **others
+        )
+        weight = self._pack(self._in_precision(plain, fp8))
         if weight.values.is_cpu and weight.values.data_ptr() == values.data_ptr():  # a mapped file can change
             return replace(weight, values=values.clone())
         return weight
 
-    def _share(self, whole: tuple[int, int], own: tuple[int, int]) -> Share:
-        """With fewer pieces than ranks, as of KV heads, neighbouring ranks get the same one."""
-        starts = [self.rank * (size // piece) // self.ranks * piece for size, piece in zip(whole, own, strict=True)]
+    def _share(self, whole: tuple[int, int], own: tuple[int, int], padded: bool) -> Share:
+        """With fewer pieces than ranks, as of KV heads, neighbouring ranks get the same one, unless it is `padded`."""
+        sizes = zip(whole, own, strict=True)
+        pieces = [self.ranks if padded and size != piece else size // piece for size, piece in sizes]
+        starts = [self.rank * count // self.ranks * piece for count, piece in zip(pieces, own, strict=True)]
         return slice(starts[0], starts[0] + own[0]), slice(starts[1], starts[1] + own[1])
 
     def _in_precision(self, weight: Weight, round_to_fp8: bool) -> Weight:
@@ -78,6 +89,18 @@ class WeightLoader:
             input_scale = weight.input_scale and weight.input_scale * to.scale_factor
             weight = replace(weight, values=values, scales=scales, input_scale=input_scale)
         return self.kernels.pack(weight)
+
+
+def _take_rows(weight: Weight, rows: Tensor) -> Weight:
+    """Scales are held for each output, so no weight is rounded again."""
+    rows = rows.to(weight.values.device)
+    return replace(
+        weight,
+        values=weight.values.view(torch.uint8)[rows].view(weight.values.dtype),
+        outputs=len(rows),
+        scales=None if weight.scales is None else weight.scales[..., rows],
+        bias=None if weight.bias is None else weight.bias[rows],
+    )
 
 
 def _fold_mean(weight: Weight, mean: Tensor) -> Weight:
@@ -111,10 +134,12 @@ def _stack(weights: list[Weight]) -> Weight:
     if len(weights) == 1:
         return weights[0]
     scales = [weight.scales for weight in weights if weight.scales is not None]
+    biases = [weight.bias for weight in weights if weight.bias is not None]
     return replace(
         weights[0],
         values=torch.cat([weight.values for weight in weights]),
         scales=torch.cat(scales, -1) if scales else None,
+        bias=torch.cat(biases) if biases else None,
         input_scale=max(weight.input_scale or 0 for weight in weights) or None,  # a token is rounded once for them all
         experts=len(weights),
     )

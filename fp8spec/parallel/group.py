@@ -21,7 +21,7 @@ from fp8spec.errors import Fp8SpecError
 from fp8spec.kernels.protocol import Kernels
 from fp8spec.kernels.tensors import MOST_SHARES, Batch, State
 from fp8spec.layout import Slot
-from fp8spec.models.loading import ModelSetup
+from fp8spec.models.setup import ModelSetup
 
 SMALL = 2**18  # values of a product; up to here, one collective is taken to beat two that send less
 _PATIENCE = timedelta(minutes=30)  # inside a step, where another rank may be compiling. Idle ranks wait elsewhere.
@@ -57,7 +57,7 @@ class Group:
         self.lost: str | None = None  # why the ranks can no longer work together
         self._columns = [target.columns(other) for other in range(self.size)]
         self.first = self._columns[rank].start
-        self._kv_copies = max(self.size // target.spec.layers[0].mixer.kv_heads, 1)
+        self._kv_copies = max(self.size // max(mixer.kv_heads for mixer in target.spec.attentions), 1)
         self._buffers: dict[tuple[str, torch.dtype, int], Tensor] = {}
         self._backend: Any = None
 
@@ -103,17 +103,17 @@ class Group:
         """Each rank's share is rounded to BF16, which halves the bytes on the links."""
         own = self.kernels.add_parts(product)
         if own.numel() <= SMALL and self.size <= MOST_SHARES:
-            return self._gather(own)  # a part for each rank, which `norm` adds in order
+            return self.gather(own)  # a part for each rank, which `norm` adds in order
         # Each rank adds up one slice, in that same order. It sends under twice the data, not `size` times.
         slices = self._buffer("slices", own.dtype, self.size, len(own), own.shape[1] // self.size)
         self.kernels.enqueue(lambda: self._run("alltoall_base", AllToAllOptions(), slices, own.view_as(slices), [], []))
-        return self._gather(self.kernels.add_parts(slices)).view(1, *own.shape)
+        return self.gather(self.kernels.add_parts(slices)).view(1, *own.shape)
 
     def agree(self, state: State, batch: Batch) -> None:
         counts = state.slots[:, Slot.CLIPPED : Slot.FAULTS + 1]
         own = self._buffer("counts", torch.int32, *counts.shape)
         self._copy(own, counts)
-        clipped, faults = self._gather(own)[:: self._kv_copies].unbind(2)
+        clipped, faults = self.gather(own)[:: self._kv_copies].unbind(2)
 
         def merge() -> None:
             counts[:, 1] = faults.amax(0)
@@ -130,14 +130,14 @@ class Group:
             own[0], own[1] = best[:, 0].view(torch.int32), tokens.gather(1, tile)[:, 0]
 
         self.kernels.enqueue(choose)
-        self._copy(each, self._gather(own).permute(1, 2, 0))
+        self._copy(each, self.gather(own).permute(1, 2, 0))
         return each[0].view(torch.float32), each[1]
 
     def complete(self, logits: Tensor) -> None:
         parts = [logits[:, columns] for columns in self._columns]
         own = self._buffer("own", logits.dtype, len(logits), max(part.shape[1] for part in parts))
         self._copy(own[:, : parts[self.rank].shape[1]], parts[self.rank])
-        for part, received in zip(parts, self._gather(own), strict=True):
+        for part, received in zip(parts, self.gather(own), strict=True):
             self._copy(part, received[:, : part.shape[1]])
 
     def _copy(self, to: Tensor, values: Tensor) -> None:
@@ -146,7 +146,7 @@ class Group:
 
         self.kernels.enqueue(copy)
 
-    def _gather(self, own: Tensor) -> Tensor:
+    def gather(self, own: Tensor) -> Tensor:
         every = self._buffer("gathered", own.dtype, self.size, *own.shape)
         self.kernels.enqueue(lambda: self._run("_allgather_base", AllgatherOptions(), every.view(-1), own.view(-1)))
         return every

@@ -19,7 +19,7 @@ from fp8spec.models.heads.loading import HeadSetup
 from fp8spec.models.heads.spec import HeadSpec
 from fp8spec.models.hf import as_linear
 from fp8spec.models.layer import LayerSpec
-from fp8spec.models.loading import ModelSetup
+from fp8spec.models.setup import ModelSetup
 from fp8spec.quantize.network import is_finite
 from fp8spec.quantize.recipe import Recipe
 from fp8spec.quantize.source import SourceModel
@@ -83,7 +83,7 @@ class HeadJob:
                 kept = [other for other in kept if other != stored]
         stage.write_tensors("model.safetensors", tensors)
         unquantized = sorted({"lm_head", *kept})
-        quantization = quantization_config(self._head.body.layers[0], self._recipe, unquantized, fp8_cache=False)
+        quantization = quantization_config(self._recipe, unquantized, fp8_cache=False)
         return self.source.config | {"quantization_config": quantization}
 
     def _round(self, layer: LayerSpec, checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -1,13 +1,15 @@
 """Quantizing one decoder layer: watch it run unrounded, then round its matrices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from fp8spec.kernels.formats import E4M3FN, INT8_LIMIT, hadamard
-from fp8spec.models import smoothing
+from fp8spec.models import mxfp4, smoothing
+from fp8spec.models.blocks.attention import AttentionSpec
+from fp8spec.models.blocks.latent import LatentSpec
 from fp8spec.models.blocks.mlp import MlpSpec
 from fp8spec.models.layer import LayerSpec
 from fp8spec.models.statistics import INPUT_FACTOR, INPUT_MEAN, KEY_BALANCE
@@ -21,18 +23,25 @@ _SCALE_FACTORS = 2 ** (torch.arange(16) / 16)
 
 
 class LayerQuantizer:
-    def __init__(self, spec: LayerSpec, recipe: Recipe, linears: dict[str, nn.Linear], device: torch.device) -> None:
-        """`linears` are those to quantize: of each matrix, all modules or none."""
+    def __init__(
+        self,
+        spec: LayerSpec,
+        recipe: Recipe,
+        linears: dict[str, nn.Linear],
+        device: torch.device,
+        exact: Collection[str] = (),
+    ) -> None:
+        """`linears` are those to quantize: of each matrix, all modules or none. The `exact` ones fit FP8 already."""
         self._spec = spec
         self._scheme = recipe.scheme
         self._linears = linears
         self._quark = QuarkLayer(spec, recipe, linears, device)
-        self._k_module, _ = spec.mixer.kv_modules
+        self._exact = [] if recipe.scheme == "int8" else [module for module in linears if module in exact]
         self._balance = KeyBalance()
         self._means: dict[str, Mean] = {}
         self._hessians: dict[tuple[str, ...], Hessian] = {}  # by the modules that share their inputs
         for matrix in spec.matrices.values():
-            dense = len(matrix.experts) == 1
+            dense = not matrix.top_k
             for modules in (tuple(expert) for expert in matrix.experts if expert.keys() <= linears.keys()):
                 first = modules[0]
                 if recipe.scheme == "static":
@@ -40,7 +49,7 @@ class LayerQuantizer:
                 elif dense:
                     self._means[first] = Mean(matrix.inputs, device)
                     _watch(linears[first], self._means[first].observe)
-                if recipe.rounding == "gptq":
+                if recipe.rounding == "gptq" and first not in self._exact:
                     self._hessians[modules] = Hessian(matrix.inputs, device, whole_samples=dense)
                     _watch(linears[first], self._hessians[modules].observe)
         self._peaks: dict[str, smoothing.Peaks] = {}  # of the matrices to smooth
@@ -51,17 +60,28 @@ class LayerQuantizer:
                     _watch(linears[first], self._peaks[first].observe)
 
     def observe_attention(self, q: Tensor, k: Tensor, v: Tensor) -> None:
-        self._quark.observe_cache(k, v)
-        self._balance.observe(q[0], k[0])
+        mixer = self._spec.mixer
+        if isinstance(mixer, LatentSpec):
+            self._quark.observe_keys(k[..., mixer.plain_key :])
+        elif isinstance(mixer, AttentionSpec):
+            self._quark.observe_keys(k)
+            self._quark.observe_values(v)
+            order = mixer.rope.order()
+            self._balance.observe(q[0][..., order], k[0][..., order])
+
+    def watch_latents(self, reader: nn.Linear) -> None:
+        _watch(reader, self._quark.observe_values)
 
     def statistics(self) -> dict[str, Tensor]:
         """The input means and factors and the key balance, under their names in our own file."""
         factors = self._factors()
         found = {module + INPUT_MEAN: mean.value() / factors.get(module, 1) for module, mean in self._means.items()}
         found |= {module + INPUT_FACTOR: factor for module, factor in factors.items()}
-        return found | {self._k_module + KEY_BALANCE: self._balance.value()}
+        if isinstance(self._spec.mixer, AttentionSpec):
+            found[self._spec.mixer.kv_modules[0] + KEY_BALANCE] = self._balance.value()
+        return found
 
-    def export(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+    def export(self, read: Callable[[str], Tensor], gain_offset: float = 0.0) -> dict[str, Tensor]:
         """All that differs from the source, whose tensors `read` gives, by name. It spoils the layer's weights."""
         multipliers = smoothing.multipliers(self._spec, self.statistics())
         if self._scheme == "int8":
@@ -70,9 +90,11 @@ class LayerQuantizer:
                     linear.weight.mul_(multiplier.to(linear.weight))
                 linear.weight.copy_(hadamard(linear.weight))
         self._quark.fit_weight_scales()
+        for scales in map(self._quark.weight_scales, self._exact):
+            scales.copy_(mxfp4.exact_scales(scales))
         for modules, hessian in self._hessians.items():
             self._round(modules, self._gptq(hessian.take(), self._factors().get(modules[0])))
-        unrounded = {name: read(name).clone().mul_(multiplier) for name, multiplier in multipliers.items()}
+        unrounded = {name: smoothing.smoothed(name, read(name), by, gain_offset) for name, by in multipliers.items()}
         return self._quark.export() | unrounded
 
     def _factors(self) -> dict[str, Tensor]:

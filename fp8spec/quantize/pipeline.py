@@ -17,6 +17,7 @@ from fp8spec import __version__
 from fp8spec.errors import Fp8SpecError
 from fp8spec.kernels.formats import INT8_ROTATED
 from fp8spec.kernels.support import REFERENCE, TRITON
+from fp8spec.models.blocks.latent import LatentSpec
 from fp8spec.models.blocks.moe import MoeSpec
 from fp8spec.models.checkpoint import DRAFT, RECORD, STATISTICS
 from fp8spec.models.heads.detect import head_method
@@ -106,9 +107,11 @@ class _Job:
         source.fetch_weights()
         with source.unchanged():
             self.network = Network(source.folder)
-            self.tensor_bytes = {name: self.network.checkpoint.read(name).nbytes for name in self.network.shapes}
+            names = [*self.network.shapes, *self.network.mtp_tensors]
+            self.tensor_bytes = {name: self.network.read(name, meta=True).nbytes for name in names}
+            self.source_bytes = sum(self.network.checkpoint.read(name).nbytes for name in self.network.checkpoint.files)
         excluded = recipe.excluded(self.network.linears, _fused_groups(self.network.spec))
-        self.unquantized = ["lm_head", *self.network.routers, *excluded]
+        self.unquantized = ["lm_head", *self.network.never_quantized, *excluded]
         self.quantized = set(self.network.linears) - set(self.unquantized)
         self.tokens = sum(map(len, samples))
         if recipe.scheme == "int8":
@@ -126,7 +129,7 @@ class _Job:
 
     def sizes(self) -> tuple[int, int]:
         rounded = {f"{name}.weight": self.network.shapes[f"{name}.weight"].numel() for name in self.quantized}
-        return sum(self.tensor_bytes.values()), sum((self.tensor_bytes | rounded).values())
+        return self.source_bytes, sum((self.tensor_bytes | rounded).values())
 
     def disk_needed(self) -> int:
         """The weights with a hundredth for scales, the small files, and two saves of the hidden states."""
@@ -143,7 +146,7 @@ class _Job:
         state = self._start(stage)
         outer = [name for name in self.network.shapes if name != EMBEDDING and not name.startswith("model.layers.")]
         self._copy_tensors(stage, 0, [EMBEDDING])
-        self._copy_tensors(stage, depth + 1, outer)
+        self._copy_tensors(stage, depth + 1, outer + self.network.mtp_tensors)
         _import_quark()
         with progress(f"Quantizing the {self.role}", depth, "layers", state.layers) as advance:
             for index in range(state.layers, depth):
@@ -172,7 +175,9 @@ class _Job:
         layer = self.network.load_layer(index, self.device)
         linears = self.network.linears_of(layer, prefix)
         rounded = {name: linear for name, linear in linears.items() if name in self.quantized}
-        quantizer = LayerQuantizer(spec, self.recipe, rounded, self.device)
+        quantizer = LayerQuantizer(spec, self.recipe, rounded, self.device, exact=self.network.in_mxfp4)
+        if isinstance(spec.mixer, LatentSpec):
+            quantizer.watch_latents(linears[spec.mixer.expanding_module])
         for hidden in state.states:
             hidden.copy_(self.network.run_layer(index, layer, hidden.to(self.device), quantizer.observe_attention))
             if not is_finite(hidden):
@@ -183,7 +188,7 @@ class _Job:
         state.statistics |= quantizer.statistics()
         state.layers = index + 1
         if shard not in stage.shards:
-            tensors = quantizer.export(self.network.checkpoint.read)
+            tensors = quantizer.export(self.network.read, self.network.spec.multipliers.gain_offset)
             kept = [name for name in self.network.shapes if name.startswith(f"{prefix}.") and name not in tensors]
             stage.write_tensors(shard, tensors | self._read(kept))
 
@@ -197,7 +202,7 @@ class _Job:
         stage.write_tensors(self._shard(shard), tensors)
 
     def _read(self, names: list[str]) -> dict[str, Tensor]:
-        return {name: self.network.checkpoint.read(name) for name in names}
+        return {name: self.network.read(name).contiguous() for name in names}
 
     def _shard(self, index: int) -> str:
         return f"model-{index + 1:05d}-of-{self.network.depth + 2:05d}.safetensors"
@@ -205,7 +210,7 @@ class _Job:
     def _write_small_files(self, stage: Stage, state: Progress) -> None:
         from fp8spec.quantize.quark import quantization_config
 
-        quantization = quantization_config(self.network.spec.layers[0], self.recipe, self.unquantized)
+        quantization = quantization_config(self.recipe, self.unquantized)
         documents = {
             "config.json": self.source.config | {"quantization_config": quantization},
             "model.safetensors.index.json": stage.index(),
@@ -238,12 +243,10 @@ def _fused_groups(spec: ModelSpec) -> list[set[str]]:
     """The linears that a server multiplies in one kernel, which therefore need one format."""
     groups = []
     for layer in spec.layers:
-        for block in layer.blocks:
-            matrices = [set(matrix.modules) for matrix in block.matrices.values()]
-            if isinstance(block, MoeSpec):  # vLLM runs all of a layer's experts as one module
-                groups.append(set().union(*matrices))
-            else:
-                groups += matrices
+        matrices = layer.matrices.values()
+        groups += [set(matrix.modules) for matrix in matrices if not matrix.top_k]
+        # vLLM runs all of a layer's experts as one module.
+        groups.append({module for matrix in matrices if matrix.top_k for module in matrix.modules})
     return groups
 
 

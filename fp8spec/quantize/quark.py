@@ -46,10 +46,9 @@ LLMTemplate.register_scheme(
 )
 
 
-def _config(spec: LayerSpec, recipe: Recipe, fp8_cache: bool = True) -> QConfig:
+def _config(recipe: Recipe, fp8_cache: bool = True) -> QConfig:
     """Quark has templates for only some families. All that it needs from one is which modules give K and V."""
-    kv_patterns = [f"*{module.rpartition('.')[2]}" for module in spec.mixer.kv_modules]
-    template = LLMTemplate(model_type="fp8spec", kv_layers_name=kv_patterns)
+    template = LLMTemplate(model_type="fp8spec", kv_layers_name=["*k_proj", "*v_proj"])
     config = template.get_config(_SCHEMES[recipe.scheme], kv_cache_scheme="fp8" if fp8_cache else None)
     config.kv_cache_post_rope = fp8_cache
     for layer in [
@@ -62,11 +61,9 @@ def _config(spec: LayerSpec, recipe: Recipe, fp8_cache: bool = True) -> QConfig:
     return config
 
 
-def quantization_config(
-    spec: LayerSpec, recipe: Recipe, unquantized: list[str], fp8_cache: bool = True
-) -> dict[str, Any]:
+def quantization_config(recipe: Recipe, unquantized: list[str], fp8_cache: bool = True) -> dict[str, Any]:
     """What Quark's exporter adds to config.json. It lists exact names, since vLLM reads no globs there."""
-    config = _config(spec, recipe, fp8_cache)
+    config = _config(recipe, fp8_cache)
     config.exclude = unquantized
     export = JsonExporterConfig(
         kv_cache_group=config.kv_cache_group if fp8_cache else [], min_kv_scale=config.min_kv_scale
@@ -79,7 +76,7 @@ class QuarkLayer:
     """Quark's observers and exporter for one decoder layer."""
 
     def __init__(self, spec: LayerSpec, recipe: Recipe, linears: dict[str, nn.Linear], device: torch.device) -> None:
-        config = _config(spec, recipe)
+        config = _config(recipe)
         self._spec = spec
         self._headroom = recipe.kv_headroom
         kv_spec = config.kv_cache_quant_config[config.kv_cache_group[0]].output_tensors
@@ -107,8 +104,10 @@ class QuarkLayer:
     def observe_input(self, module: str, inputs: Tensor) -> None:
         self._linears[module].input_quantizer.observe(inputs * self._headroom)
 
-    def observe_cache(self, keys: Tensor, values: Tensor) -> None:
+    def observe_keys(self, keys: Tensor) -> None:
         self._keys.observe(keys * self._headroom)
+
+    def observe_values(self, values: Tensor) -> None:
         self._values.observe(values * self._headroom)
 
     def fit_weight_scales(self) -> None:
@@ -121,7 +120,9 @@ class QuarkLayer:
 
     def export(self) -> dict[str, Tensor]:
         """The weights as they are now, rounded to nearest, and all scales, under their names in the checkpoint."""
-        k_module, v_module = self._spec.mixer.kv_modules
+        if self._spec.attention is None:
+            return self.export_weights()
+        k_module, v_module = self._spec.attention.kv_modules
         scales = {f"{k_module}.output_scale": self._keys.scale, f"{v_module}.output_scale": self._values.scale}
         return {name: scale.to("cpu", copy=True) for name, scale in scales.items()} | self.export_weights()
 

@@ -39,7 +39,8 @@ class SourceModel:
         self._watch([self.folder / "config.json", *copied])
 
         config = read_config(self.folder)
-        if config.get("quantization_config"):
+        quantization = config.get("quantization_config")
+        if quantization and not (isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"):
             raise Fp8SpecError(f"{name} is already quantized; give the 16-bit model that it was made from")
         self.config = {key: value for key, value in config.items() if key not in _STALE_KEYS}
         # Other engines take a BOM for content.

@@ -10,6 +10,7 @@ from fp8spec.scheduler.costs import Timing
 from fp8spec.scheduler.draft_length import DraftLength
 from fp8spec.scheduler.pages import Pages, page_key
 from fp8spec.scheduler.sequence import PlannedRow, Sequence, StepPlan
+from fp8spec.scheduler.windows import Windows
 from fp8spec.utils.arithmetic import ceil_div
 
 
@@ -33,6 +34,8 @@ class Scheduler:
         self.prefix_caching = prefix_caching
         self.stats = stats
         self.pages = Pages(limits.pages)
+        self.windows = Windows(limits) if limits.window else None
+        self._pools = [self.pages, self.windows.pages] if self.windows else [self.pages]
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # oldest first
         self._free_slots = list(reversed(range(limits.sequences)))
@@ -56,9 +59,11 @@ class Scheduler:
             self.pages.release(sequence.pages)
             self._free_slots.append(sequence.slot)
             sequence.pages = []
+            if self.windows:
+                self.windows.release(sequence)
         sequence.epoch += 1
-        if not self.running and self.pages.available != self.pages.count:
-            raise AssertionError(f"{self.pages.count - self.pages.available} pages are held by no sequence")
+        if not self.running and (held := sum(pool.count - pool.available for pool in self._pools)):
+            raise AssertionError(f"{held} pages are held by no sequence")
 
     def requeue(self, sequence: Sequence) -> None:
         """It is recomputed before any other is admitted. Its tokens in flight are dropped, and drawn again."""
@@ -112,24 +117,30 @@ class Scheduler:
         accepted = max(emitted - 1, 0)  # the last token emitted has not been fed, so it has no KV yet
         sequence.kv_length += row.feed + accepted
         sequence.draft_kv_length = min(draft_kv_length, sequence.kv_length)
-        if not self.prefix_caching:
-            return
+        if self.prefix_caching:
+            self._publish(sequence)
+        if self.windows:
+            self.windows.slide(sequence)
+
+    def update_gauges(self) -> None:
+        self.stats.running = len(self.running)
+        self.stats.waiting = len(self.waiting)
+        self.stats.kv_cache_usage = max(1 - pool.available / pool.count for pool in self._pools)
+        neighbours = sum(len(sequence.pages) - 1 for sequence in self.running)
+        self.stats.fragmentation = sum(sequence.page_breaks for sequence in self.running) / max(neighbours, 1)
+
+    def _publish(self, sequence: Sequence) -> None:
         page_size = self.limits.page_size
         keyed = min(sequence.kv_length, len(sequence.tokens) - self._lookahead)
         for index in range(sequence.published_pages, keyed // page_size):
             self.pages.publish(sequence.pages[index], self._key(sequence, index))
+            if self.windows:
+                self.windows.publish(sequence, index, self._key(sequence, index))
             sequence.published_pages += 1
         full_draft_pages = sequence.draft_kv_length // page_size
         for page in sequence.pages[sequence.draft_pages : full_draft_pages]:
             self.pages.has_draft[page] = True
             sequence.draft_pages += 1
-
-    def update_gauges(self) -> None:
-        self.stats.running = len(self.running)
-        self.stats.waiting = len(self.waiting)
-        self.stats.kv_cache_usage = 1 - self.pages.available / self.pages.count
-        neighbours = sum(len(sequence.pages) - 1 for sequence in self.running)
-        self.stats.fragmentation = sum(sequence.page_breaks for sequence in self.running) / max(neighbours, 1)
 
     def _add_decodes(self, plan: StepPlan) -> None:
         for sequence in list(self.running):
@@ -156,10 +167,17 @@ class Scheduler:
             # Only the last tokens go through the LM head: those before an unscored one, and the very last.
             unsampled = max(sequence.prefill_left - sequence.unscored - 1, 0)
             feed = min(sequence.prefill_left, tokens_left, unsampled + samples_left)
+            if self.windows:  # their pages are taken a chunk at a time, and may cut it short
+                first = len(sequence.tokens) - sequence.prefill_left
+                feed = min(feed, self.windows.reserve(sequence, first + feed, plan) - first)
+            if not feed:
+                return
             samples = max(feed - unsampled, 0)
             sequence.prefill_left -= feed
             last_chunk = sequence.prefill_left == 0
             plan.rows.append(PlannedRow(sequence, sequence.epoch, feed, samples, emits=last_chunk, decodes=False))
+            if not last_chunk:
+                return
             tokens_left -= feed
             samples_left -= samples
 
@@ -230,9 +248,7 @@ class Scheduler:
     def _reserve_drafts(self, sequence: Sequence, drafts: int, plan: StepPlan) -> int:
         """How many of these drafts get pages. They are never worth a preemption."""
         positions = sequence.kv_length + sequence.max_in_flight + 1
-        self._reserve(sequence, positions + drafts, plan)
-        room = len(sequence.pages) * self.limits.page_size - positions
-        return max(min(drafts, room), 0)
+        return max(min(drafts, self._grow(sequence, positions + drafts, plan) - positions), 0)
 
     def _why_no_draft(self, plan: StepPlan, row: PlannedRow, result: list[int]) -> NoDraft:
         if self.drafter is None and self.lookup is None:
@@ -252,6 +268,9 @@ class Scheduler:
         needed = ceil_div(len(sequence.tokens), page_size) - already_held
         if needed + len(self.running) > self.pages.available:  # a page each to grow into, or it is soon preempted
             return None
+        keys = sequence.page_keys[: len(hits)]
+        if self.windows and not self.windows.has_room(sequence, keys, len(self.running)):
+            return None
 
         del self.waiting[sequence]
         self.running[sequence] = None
@@ -260,7 +279,9 @@ class Scheduler:
         for page in hits:
             self.pages.hold(page)
             self._append(sequence, page, plan)
-        self._reserve(sequence, len(sequence.tokens), plan)
+        self._take_pages(sequence, len(sequence.tokens), plan)
+        if self.windows:
+            self.windows.admit(sequence, keys, plan)
 
         sequence.published_pages = len(hits)
         sequence.kv_length = len(hits) * page_size
@@ -289,16 +310,22 @@ class Scheduler:
             if page is None:
                 break
             hits.append(page)
-        return hits
+        return hits[: self.windows.usable_prefix(sequence.page_keys[: len(hits)])] if self.windows else hits
 
     def _reserve(self, sequence: Sequence, positions: int, plan: StepPlan) -> bool:
-        """The last token is never fed, so no sequence needs more than `limit - 1` positions."""
-        while len(sequence.pages) * self.limits.page_size < min(positions, sequence.limit - 1):
-            if not self.pages.available:
-                return False
+        return self._grow(sequence, positions, plan) >= min(positions, sequence.limit - 1)
+
+    def _grow(self, sequence: Sequence, positions: int, plan: StepPlan) -> int:
+        """Returns how many positions have pages. The last token is never fed, so none needs more than `limit - 1`."""
+        positions = min(positions, sequence.limit - 1)
+        covered = self._take_pages(sequence, positions, plan)
+        return min(covered, self.windows.reserve(sequence, positions, plan)) if self.windows else covered
+
+    def _take_pages(self, sequence: Sequence, positions: int, plan: StepPlan) -> int:
+        while len(sequence.pages) * self.limits.page_size < positions and self.pages.available:
             last_page = sequence.pages[-1] if sequence.pages else None
             self._append(sequence, self.pages.take(after=last_page), plan)
-        return True
+        return len(sequence.pages) * self.limits.page_size
 
     def _append(self, sequence: Sequence, page: int, plan: StepPlan) -> None:
         plan.new_pages.append((sequence.slot, len(sequence.pages), page))

@@ -1,5 +1,6 @@
 """The host's counters for one request, and the plan of a step."""
 
+from collections import deque
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -48,6 +49,8 @@ class Sequence:
     # While it runs:
     slot: int = -1
     pages: list[int] = field(default_factory=list)
+    window_pages: deque[int] = field(default_factory=deque)  # in the pool that keeps a window
+    window_start: int = 0  # the index of the first of those
     page_breaks: int = 0  # pages that do not follow the one before
     published_pages: int = 0  # pages offered to the prefix cache
     draft_pages: int = 0  # pages marked as holding the drafter's KV
@@ -100,6 +103,7 @@ class StepPlan:
     rows: list[PlannedRow] = field(default_factory=list)  # decoding rows first
     admitted: list[Sequence] = field(default_factory=list)
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # slot, index in its table, page
+    new_window_pages: list[tuple[int, int, int]] = field(default_factory=list)
     # See `fp8spec.layout.Policy`. Zeros keep all of a model's drafts, and copy nothing.
     policy: np.ndarray = field(default_factory=lambda: np.zeros((Policy.HEIGHT, BINS), np.float32))
     probe: bool = False  # a model's drafts are thought to lose, and this step checks

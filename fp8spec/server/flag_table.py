@@ -121,7 +121,7 @@ SPECULATION = [
         "spec_method",
         str,
         "default: what the draft is for, with suffix lookup beside it",
-        "{draft_model,pard,eagle3,dflash,dspark,suffix,ngram,none}",
+        "{draft_model,pard,eagle3,dflash,dspark,mtp,suffix,ngram,none}",
     ),
     Flag("spec_model", str, "a draft model or a head; default: the checkpoint's draft folder", "MODEL"),
     Flag("spec_tokens", int, "fix the draft length; by default it adapts", "K"),

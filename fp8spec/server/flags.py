@@ -145,7 +145,7 @@ class _Parser(argparse.ArgumentParser):
         raise Fp8SpecError(message)
 
     def format_help(self) -> str:
-        from fp8spec.models.spec import NAMED  # it imports torch, which only --help should wait for
+        from fp8spec.models.shapes import NAMED  # it imports torch, which only --help should wait for
 
         self.epilog = (
             "With --dry-run or --load-format dummy, MODEL and --spec-model may be a built-in shape, which needs no "

@@ -7,7 +7,7 @@ import torch
 from fp8spec.config import EngineConfig
 from fp8spec.kernels.tensors import State
 from fp8spec.layout import Limits
-from fp8spec.models.loading import ModelSetup
+from fp8spec.models.setup import ModelSetup
 from fp8spec.startup.memory import GIB, Device
 
 
@@ -29,28 +29,41 @@ _LARGE_GPU_BYTES = 160 * GIB  # an MI300X has more, and an H200 less
 _SCRATCH_BYTES_PER_FEATURE = 8  # a float32 product, and the activations before and after it
 _PARTIAL_SUMS_BYTES = 2 * GIB  # on a GPU: up to 1 GiB of attention, and those of split-K, the LM head and `select`
 _RCCL_BYTES = GIB
+_STATES_SHARE = 0.4  # of the memory that the weights leave
+_CPU_STATES_BYTES = 2 * GIB
 _GRAPH_BYTES = 2 * GIB  # the graphs' pool repeats the scratch of the largest captured step
 
 
-def step_limits(config: EngineConfig, device: Device, max_len: int, max_drafts: int) -> Limits:
-    """The number of pages is left at 0, for the memory plan to settle."""
+def step_limits(config: EngineConfig, device: Device, models: dict[str, ModelSetup], max_drafts: int) -> Limits:
+    """The numbers of pages are left at 0, for the memory plan to settle. `models` are by role."""
     defaults = _CPU
     if device.gpu:
         defaults = _SMALL_GPU if device.total < _SMALL_GPU_BYTES else _GPU
         if device.total >= _LARGE_GPU_BYTES:
             defaults = _LARGE_GPU
     tokens = config.max_num_batched_tokens or defaults.tokens
-    sequences = min(config.max_num_seqs or defaults.sequences, tokens)
+    sequences = min(config.max_num_seqs or _sequences(config, device, models, defaults.sequences), tokens)
     samples = max(defaults.samples, 2 * sequences)  # so that every sequence can verify a draft
     return Limits(
-        max_len=max_len,
+        max_len=models["target"].max_len,
         sequences=sequences,
         tokens=tokens,
         samples=min(samples, tokens),
         max_drafts=max_drafts,
         page_size=config.block_size or defaults.page_size,
         pages=0,
+        window=models["target"].window,
     )
+
+
+def _sequences(config: EngineConfig, device: Device, models: dict[str, ModelSetup], usual: int) -> int:
+    """Each slot has its recurrent states, used or not. They are as large as thousands of tokens of KV."""
+    slot_bytes = sum(model.slot_bytes for model in models.values())
+    if not slot_bytes:
+        return usual
+    spare = device.usable(config) - sum(model.weight_bytes for model in models.values())
+    room = _STATES_SHARE * spare if device.gpu else min(_STATES_SHARE * spare, _CPU_STATES_BYTES)
+    return min(max(int(room // slot_bytes), 1), usual)
 
 
 def allocate_state(
@@ -66,6 +79,7 @@ def allocate_state(
         drafts=limits.max_drafts,
         top_logprobs=min(config.max_logprobs, vocab),
         standard=standard_rule,
+        windowed=limits.window > 0,
     )
 
 
@@ -75,15 +89,19 @@ def overhead_bytes(
     """All but weights and KV, by the names that the memory plan shows. `models` are by role."""
     target = models["target"]
     state = allocate_state(torch.device("meta"), config, limits, target.vocab, standard_rule)
-    scratch = limits.draft_tokens * max(map(_scratch_per_token, models.values()))
+    scratch = max(model.pass_tokens(limits) * _scratch_per_token(model) for model in models.values())
     overhead = {
         "sampling state": sum(tensor.nbytes for tensor in vars(state).values() if tensor is not None),
         "scratch": scratch + (_PARTIAL_SUMS_BYTES if device.gpu else 0),
     }
     if states := sum(model.state_bytes(limits) for model in models.values()):
         overhead["hidden states"] = states
+    if slots := limits.sequences * sum(model.slot_bytes for model in models.values()):
+        overhead["recurrent states"] = slots
     if config.speculative.expert_prefetch:
-        overhead["expert prefetch"] = sum(target.vocab * moe.top_k for moe in target.spec.moe_blocks)
+        overhead["expert prefetch"] = sum(
+            target.vocab * moe.top_k * torch.int16.itemsize for moe in target.spec.moe_blocks
+        )
     if target.ranks > 1:
         summed = 3 * limits.tokens * target.spec.hidden  # three copies of a block's output
         gathered = limits.samples * (target.vocab + target.vocab // target.ranks)  # all logits, and one's own again
@@ -95,5 +113,8 @@ def overhead_bytes(
 
 def _scratch_per_token(model: ModelSetup) -> int:
     spec = model.rank_spec
-    widest = max(matrix.outputs * matrix.top_k for layer in spec.layers for matrix in layer.matrices.values())
+    matrices = [matrix for layer in spec.layers for matrix in layer.matrices.values()]
+    widest = max(
+        *(matrix.outputs * max(matrix.top_k, 1) for matrix in matrices), *(layer.mixer.widest for layer in spec.layers)
+    )
     return _SCRATCH_BYTES_PER_FEATURE * (widest + 2 * spec.hidden)

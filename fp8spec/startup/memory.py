@@ -11,8 +11,8 @@ from fp8spec.config import EngineConfig
 from fp8spec.errors import Fp8SpecError
 from fp8spec.kernels.allocate import ALIGNMENT
 from fp8spec.layout import Limits
-from fp8spec.models.loading import ModelSetup
-from fp8spec.utils.arithmetic import ceil_div
+from fp8spec.models.setup import ModelSetup
+from fp8spec.startup.pools import PageCounts, Pools
 
 GIB = 2**30
 # Of one device. An MI250X is two, and an MI300X in CPX mode is eight.
@@ -70,6 +70,9 @@ class Device:
             total = min(total, int(limit))
         return Device("CPU", gpu=False, total=total, free=min(free, total))
 
+    def usable(self, config: EngineConfig) -> int:
+        return min(int(self.total * config.gpu_memory_utilization), self.free)
+
     def for_one_of(self, ranks: int) -> "Device":
         """Each rank has a GPU of its own, but they share a host's memory."""
         return self if self.gpu else replace(self, total=self.total // ranks, free=self.free // ranks)
@@ -82,6 +85,7 @@ class MemoryPlan:
     pages: int  # in each pool
     page_size: int
     ranks: int  # each has this same plan
+    window_pages: int = 0
 
     @property
     def tokens(self) -> int:
@@ -105,7 +109,10 @@ class MemoryPlan:
         each = f"each of {self.ranks} ranks on " if self.ranks > 1 else ""
         lines = [f"memory plan for {each}{self.device.name} ({_size(self.device.total)}):"]
         lines += [f"  {name:<18}{_size(size):>12}" for name, size in (self.parts | {"total": self.total}).items()]
-        return "\n".join([*lines, f"  each KV pool holds {self.tokens:,} tokens, in pages of {self.page_size}"])
+        lines.append(f"  each KV pool holds {self.tokens:,} tokens, in pages of {self.page_size}")
+        if self.window_pages:
+            lines.append(f"  the window pool holds {self.window_pages * self.page_size:,} tokens")
+        return "\n".join(lines)
 
 
 def plan_memory(
@@ -119,30 +126,39 @@ def plan_memory(
     page_size = limits.page_size
     weights = {f"{role} weights": model.weight_bytes for role, model in models.items()}
     fixed = sum((weights | overhead).values()) + ALIGNMENT * len(models)
-    page_bytes = page_size * sum(model.kv_bytes_per_token for model in models.values())
-    needed = ceil_div(config.max_model_len or min(limits.max_len, _LEAST_CONTEXT), page_size)  # pages
+    token_bytes, window_bytes = (
+        sum(m.kv_bytes_per_token for m in models.values()),
+        models["target"].window_bytes_per_token,
+    )
+    pools = Pools(page_size * token_bytes, page_size * window_bytes, limits)
+    needed = pools.for_requests(1, config.max_model_len or min(limits.max_len, _LEAST_CONTEXT))
     budget = device.free
     if config.num_gpu_blocks_override:
         remedy = "--num-gpu-blocks-override"
         pages = config.num_gpu_blocks_override
+        counts = PageCounts(pages, max(pages, needed.window) if window_bytes else 0)
     elif config.kv_cache_memory_bytes:
         remedy = "--kv-cache-memory-bytes"
-        pages = config.kv_cache_memory_bytes // page_bytes
+        counts = pools.within(config.kv_cache_memory_bytes)
     else:
         remedy = "--gpu-memory-utilization"
-        budget = min(int(device.total * config.gpu_memory_utilization), device.free)
-        pages = max(budget - fixed, 0) // page_bytes
-        if not device.gpu:
-            allowed = max(_CPU_KV_BYTES // page_bytes, needed)
-            usable = limits.sequences * ceil_div(limits.max_len, page_size)
-            pages = min(pages, allowed, usable)
-    kv_bytes = max(pages, needed) * page_bytes
+        budget = device.usable(config)
+        spare = max(budget - fixed, 0)
+        if device.gpu:
+            counts = pools.within(spare)
+        else:
+            counts = pools.within(min(spare, max(_CPU_KV_BYTES, pools.nbytes(needed))))
+            usable = pools.for_requests(limits.sequences, limits.max_len).full
+            counts = PageCounts(min(counts.full, usable), min(counts.window, max(usable, needed.window)))
+    kv_bytes = max(pools.nbytes(counts), pools.nbytes(needed))
     total = fixed + kv_bytes
     if total > budget:
         terms = weights | overhead | {"KV": kv_bytes}
         sums = " + ".join(f"{name} {_size(size)}" for name, size in terms.items())
         advice = f"change {remedy}, or lower --max-model-len"
-        if fixed > device.total:
+        if "recurrent states" in overhead:
+            advice += " or --max-num-seqs"
+        if fixed - overhead.get("recurrent states", 0) > device.total:
             advice = "divide the model among GPUs with --tensor-parallel-size"
             if not (models["target"].round_weights or models["target"].spec.quantization.quantized):
                 advice = f"use an FP8 or INT8 checkpoint, or {advice}"
@@ -150,14 +166,18 @@ def plan_memory(
             f"too little memory: {sums} = {_size(total)}, but only {_size(budget)} of the {device.name}'s "
             f"{_size(device.total)} may be used; {advice}"
         )
-    if pages < needed:
+    given = config.kv_cache_memory_bytes if remedy == "--kv-cache-memory-bytes" else None
+    if counts.full < needed.full or pools.nbytes(needed) > (given or total):
+        each = pools.nbytes(needed) // (needed.full * page_size)
         raise Fp8SpecError(
-            f"too little memory for KV: {needed * page_size} tokens at {page_bytes // page_size} bytes each need "
-            f"{_size(needed * page_bytes)}, but the pools get {_size(pages * page_bytes)}; "
+            f"too little memory for KV: {needed.full * page_size} tokens at {each} bytes each need "
+            f"{_size(pools.nbytes(needed))}, but the pools get {_size(given or pools.nbytes(counts))}; "
             f"raise {remedy}, or lower --max-model-len"
         )
-    pools = {f"{role} KV pool": pages * page_size * model.kv_bytes_per_token for role, model in models.items()}
-    return MemoryPlan(device, weights | pools | overhead, pages, page_size, config.tensor_parallel_size)
+    sizes = {f"{role} KV pool": counts.full * page_size * model.kv_bytes_per_token for role, model in models.items()}
+    sizes |= {"window pool": counts.window * pools.window_bytes} if window_bytes else {}
+    parts = weights | sizes | overhead
+    return MemoryPlan(device, parts, counts.full, page_size, config.tensor_parallel_size, counts.window)
 
 
 def check_corpus_fits(tokens: int) -> None:

@@ -16,16 +16,20 @@ from fp8spec.kernels.select import select_kernels
 from fp8spec.kernels.support import Support
 from fp8spec.kernels.tensors import State
 from fp8spec.layout import MAX_DRAFTS, DrafterTraits, Limits, Lookup
+from fp8spec.models.blocks.latent import LatentSpec
 from fp8spec.models.checkpoint import DRAFT, locate, locate_draft, read_json, settings_files
 from fp8spec.models.config import pard_token, read_config, refuse_remote_code
+from fp8spec.models.families import FAMILIES
 from fp8spec.models.hashing import Stamps, checkpoint_hash, checkpoint_stamps, stamps
 from fp8spec.models.heads.detect import head_method
 from fp8spec.models.heads.loading import HeadSetup
+from fp8spec.models.heads.mtp import MtpSetup, mtp_body
 from fp8spec.models.heads.spec import HeadSpec
 from fp8spec.models.kv_scales import calibrate, stored_scales
-from fp8spec.models.loading import ModelSetup
-from fp8spec.models.spec import NAMED, ModelSpec
-from fp8spec.startup.checks import check_runs, gpu_support
+from fp8spec.models.setup import ModelSetup
+from fp8spec.models.shapes import NAMED
+from fp8spec.models.spec import ModelSpec
+from fp8spec.startup.checks import check_runs, divided, gpu_support
 from fp8spec.startup.limits import allocate_state, overhead_bytes, step_limits
 from fp8spec.startup.memory import Device, MemoryPlan, check_corpus_fits, plan_memory
 from fp8spec.text.calibration import built_in_prompts
@@ -65,6 +69,12 @@ class Setup:
         return self.drafter.model if self.drafter else None
 
     @property
+    def prefix_caching(self) -> bool:
+        """KV pages alone are no hit for a model with recurrent states."""
+        recurrent = any(model.spec.recurrent for model in _by_role(self.target, self.draft).values())
+        return self.config.enable_prefix_caching and not recurrent
+
+    @property
     def standard_rule(self) -> bool:
         return _standard_rule(self.config, self.drafter)
 
@@ -80,9 +90,15 @@ class Setup:
         lines = [f"{role}: {_describe(model)}" for role, model in _by_role(self.target, self.draft).items()]
         lines.append(f"drafter: {self._describe_drafter()}")
         lines.append(f"limits: context {limits.max_len}, {limits.sequences} sequences, {limits.tokens} tokens a step")
+        if self.config.enable_prefix_caching and not self.prefix_caching:
+            lines.append("prefix cache: off, since a delta net's state is not kept for earlier positions")
+        if any(moe.expert_parallel for moe in self.target.spec.moe_blocks):
+            lines.append(f"experts: dealt whole to the {self.target.ranks} ranks (expert parallelism)")
         lines.append(str(self.memory))
         pages_per_request = ceil_div(limits.max_len, limits.page_size)
         fitting = min(self.memory.pages // pages_per_request, limits.sequences)
+        if limits.window:
+            fitting = min(fitting, limits.window_pages // limits.pages_per_window)
         lines.append(f"  requests that fit at once, at the full context of {limits.max_len:,} tokens: {fitting:,}")
         return "\n".join(lines)
 
@@ -124,10 +140,11 @@ def resolve(config: EngineConfig, device: Device, weights: bool = True, support:
         tokenizer = _tokenizer(config, folder, required=weights)
     target = _target(config, folder, spec, tokenizer)
     check_runs(config.model, target, support)
+    target = divided(target, support, config.enable_expert_parallel)
 
     options = config.speculative
     draft_name = _draft_name(config, folder)
-    draft = _draft(config, draft_name, target, tokenizer, weights) if draft_name else None
+    draft = _draft(config, draft_name, target, tokenizer, weights) if draft_name else _mtp(config, target)
     drafter = select_drafter(config, draft) if draft else None
     lookup = select_lookup(options, has_model=draft is not None)
     check_all_used(options, draft is not None, lookup)
@@ -142,10 +159,12 @@ def resolve(config: EngineConfig, device: Device, weights: bool = True, support:
     generation = _generation_config(folder, config.hf_overrides)
     if weights and tokenizer:  # last, so that whatever is refused costs no long download
         folder = locate(config.model, config.revision)
+        if isinstance(draft, MtpSetup) and mtp_body(spec, folder) != draft.spec:  # only now are its tensors known
+            return resolve(config, device, weights, support)
         stamped = checkpoint_stamps(folder) | stamped
         target = _with_kv_scales(replace(target, folder=folder), "target", config, device, tokenizer)
         if drafter and draft:
-            draft = replace(draft, folder=_draft_weights(config))
+            draft = replace(draft, folder=_draft_weights(config) if draft_name else folder)
             drafter = drafter.with_model(_with_kv_scales(draft, "draft", config, device, tokenizer))
     return Setup(config, target, drafter, lookup, limits, memory, tokenizer, generation, stamped)
 
@@ -156,13 +175,14 @@ def _plan(
     """The limits decide the overhead. What memory is left for KV may then lower the context limit."""
     copies = (config.speculative.num_speculative_tokens or MAX_DRAFTS) if lookup else 0
     max_drafts = max(copies, drafter.traits.most_drafts if drafter else 0)
-    limits = step_limits(config, device, target.max_len, max_drafts)
     models = _by_role(target, drafter.model if drafter else None)
+    limits = step_limits(config, device.for_one_of(target.ranks), models, max_drafts)
     overhead = overhead_bytes(config, device, limits, models, _standard_rule(config, drafter))
     memory = plan_memory(config, device.for_one_of(target.ranks), models, overhead, limits)
     if memory.tokens < limits.max_len:
         log.warning("the KV pools hold %d tokens, so that is the context limit, not %d", memory.tokens, limits.max_len)
-    return replace(limits, pages=memory.pages, max_len=min(limits.max_len, memory.tokens)), memory
+    max_len = min(limits.max_len, memory.tokens)
+    return replace(limits, pages=memory.pages, window_pages=memory.window_pages, max_len=max_len), memory
 
 
 def _by_role(target: ModelSetup, draft: ModelSetup | None) -> dict[str, ModelSetup]:
@@ -186,7 +206,7 @@ def _read(config: EngineConfig, name: str, folder: Path | None, overrides: dict[
     if folder is None:
         return ModelSpec.named(name, overrides)
     spec = ModelSpec.read(folder, overrides)
-    if config.trust_remote_code:
+    if config.trust_remote_code and not FAMILIES[read_config(folder, overrides)["model_type"]].published_with_code:
         refuse_remote_code(folder / "config.json")
     return spec
 
@@ -205,11 +225,16 @@ def _target(config: EngineConfig, folder: Path | None, spec: ModelSpec, tokenize
             f"max_model_len is {config.max_model_len}, but the model's context is {spec.max_len}. "
             "If its model card describes RoPE scaling for longer texts, give that with --hf-overrides"
         )
+    if config.fp8_attention and any(isinstance(mixer, LatentSpec) for mixer in spec.attentions):
+        raise Fp8SpecError("fp8_attention is not supported with latent attention; leave it out")
+    max_len = config.max_model_len or spec.max_len
+    windows = [mixer.window for mixer in spec.attentions if 2 * mixer.window <= max_len]  # a longer one saves little
     return ModelSetup(
         spec,
         folder if config.load_format != "dummy" else None,
         vocab=min(spec.vocab, tokenizer.size) if tokenizer else spec.vocab,
-        max_len=config.max_model_len or spec.max_len,
+        max_len=max_len,
+        window=0 if config.disable_hybrid_kv_cache_manager else max(windows, default=0),
         round_weights=_rounds_weights(config.model, config.quantization, spec, "--quantization"),
         fp8_head=config.fp8_head,
         kv_dtype=_kv_dtype(config, config.kv_cache_dtype, spec, "target"),
@@ -221,6 +246,8 @@ def _target(config: EngineConfig, folder: Path | None, spec: ModelSpec, tokenize
 def _draft_name(config: EngineConfig, folder: Path | None) -> str | None:
     options = config.speculative
     if options.off or not options.takes_model:
+        return None
+    if options.method == "mtp" and options.model in (None, config.model):
         return None
     name = options.model or (str(folder / DRAFT) if folder and (folder / DRAFT).is_dir() else None)
     if name is None and options.method != "auto":
@@ -260,6 +287,23 @@ def _draft(
         dtype=target.dtype,
         mask_token=-1 if options.parallel_drafting is False else pard_token(raw, name),
     )
+
+
+def _mtp(config: EngineConfig, target: ModelSetup) -> MtpSetup | None:
+    options = config.speculative
+    if options.off or not options.takes_model:
+        return None
+    body = mtp_body(target.spec, target.folder)
+    if body is None and options.method == "mtp":
+        raise Fp8SpecError(f"the speculation method is mtp, but {config.model} has no MTP layer")
+    if body is None:
+        return None
+    if options.aux_hidden_state_layer_ids:
+        raise Fp8SpecError("aux_hidden_state_layer_ids are a head's, but an MTP layer reads only the last state")
+    if options.kv_cache_dtype.startswith("fp8"):
+        log.warning("the speculative config's kv_cache_dtype changes nothing: an MTP layer's small cache is never FP8")
+    rounds = _rounds_weights("the MTP layer", options.quantization, body, "the draft's quantization")
+    return MtpSetup.beside(target, body, rounds or target.round_weights)
 
 
 def _head(config: EngineConfig, name: str, folder: Path, target: ModelSetup) -> HeadSetup:

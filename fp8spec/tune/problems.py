@@ -9,11 +9,12 @@ from torch import Tensor
 
 from fp8spec.doctor.variants import PAGE_SIZE, Launch, Recorder, allocate_state
 from fp8spec.kernels import formats
-from fp8spec.kernels.tensors import Activations, Batch, Items, Router, State, Weight
-from fp8spec.kernels.triton.backend import TritonKernels, attention_key, weight_key
+from fp8spec.kernels.tensors import Activations, Attention, Batch, Items, Router, State, Weight
+from fp8spec.kernels.triton.backend import TritonKernels
+from fp8spec.kernels.triton.launch.base import weight_key
+from fp8spec.kernels.triton.launch.mixers import attention_key
 from fp8spec.kernels.triton.tiles import MOST_SPLIT_ROWS, Tile
 from fp8spec.layout import Item, Row, Sampling, Shape, Slot
-from fp8spec.models.blocks.moe import Moe
 from fp8spec.models.transformer import Model
 from fp8spec.utils.arithmetic import ceil_div
 
@@ -60,28 +61,26 @@ class Job:
 
 
 def jobs(model: Model, kernels: TritonKernels, workload: Workload) -> list[Job]:
-    (layer,) = model.layers
-    group = layer.mixer.attention.heads // layer.mixer.attention.kv_heads
     state = allocate_state(model, workload.sequences, 1)
-    for pages in layer.mixer.attention.cache:
-        pages.copy_(torch.randn(pages.shape, device=kernels.device))
+    for attention in model.attentions:
+        attention.cache.copy_(torch.randn(attention.cache.shape, device=kernels.device))
+    moes = {id(weight): moe for moe in model.moe_blocks for weight in (moe.gate_up, moe.down)}
 
     def product(kernel: str, weight: Weight, rows: int | None) -> Problem:
-        if isinstance(layer.feed_forward, Moe) and weight.experts > 1:
-            return through_experts(
-                kernels, layer.feed_forward.router, weight, weight is layer.feed_forward.down, rows, workload
-            )
+        if moe := moes.get(id(weight)):
+            return through_experts(kernels, moe.router, weight, weight is moe.down, rows, workload)
         tokens = rows or workload.prompt
         batch, x = _arrange(kernels, state, 1, tokens, tokens), _activations(weight, tokens)
         if kernel == "head":
             return Problem(kernel, lambda trial: trial.sample(x, weight, state, batch))
         return Problem(kernel, lambda trial: trial.linear(x, weight, batch.tokens))
 
-    def attention(pairs: int | None) -> Problem:
+    def attend(layer: Attention, pairs: int | None) -> Problem:
+        group, into = layer.heads // layer.kv_heads, Weight.taking(layer.heads * layer.head_size)
         rows, tokens = (workload.sequences, max(pairs // group, 1)) if pairs else (1, workload.prompt)
         batch = _arrange(kernels, state, rows, tokens, workload.context)
-        q = torch.randn(rows * tokens, layer.mixer.out.inputs, device=kernels.device).bfloat16()
-        return Problem("attend", lambda trial: trial.attend(q, layer.mixer.attention, state, batch, layer.mixer.out))
+        q = torch.randn(rows * tokens, layer.heads * layer.key_size, device=kernels.device).bfloat16()
+        return Problem("attend", lambda trial: trial.attend(q, layer, state, batch, into))
 
     def tiles(kernel: str, weight: Weight) -> list[Tile]:
         listed = kernels.table.tiles(kernel, weight_key(weight))
@@ -91,21 +90,26 @@ def jobs(model: Model, kernels: TritonKernels, workload: Workload) -> list[Job]:
         bounds = sorted({tile.up_to for tile in listed if tile.up_to} | {min(MOST_SPLIT_ROWS, workload.prompt // 2)})
         return [replace(kernels.linear_tile(weight, rows or workload.prompt), up_to=rows) for rows in (*bounds, None)]
 
-    products = [*(("linear", weight) for weight in layer.matrices.values()), ("head", model.lm_head)]
+    products = [
+        *(("linear", weight) for layer in model.layers for weight in layer.matrices.values()),
+        ("head", model.lm_head),
+    ]
     distinct = {(kernel, weight_key(weight)): weight for kernel, weight in products}
     found = [Job(name, key, tiles(name, w), partial(product, name, w)) for (name, key), w in distinct.items()]
-    key = attention_key(layer.mixer.attention)
-    return [*found, Job("attend", key, kernels.table.tiles("attend", key), attention)]
+    layers = {attention_key(layer): layer for layer in model.attentions}
+    return found + [
+        Job("attend", key, kernels.table.tiles("attend", key), partial(attend, x)) for key, x in layers.items()
+    ]
 
 
 def through_experts(
     kernels: TritonKernels, router: Router, weight: Weight, down: bool, rows: int | None, workload: Workload
 ) -> Problem:
     """Even routing, of the most tokens for which the back end would pick a tile that serves `rows`."""
-    tokens = max(rows, rows * weight.experts // (2 * router.top_k)) if rows else workload.prompt
+    tokens = max(rows, rows * router.experts // (2 * router.top_k)) if rows else workload.prompt
     table = torch.zeros(tokens, Item.WIDTH, dtype=torch.int32, device=kernels.device)
-    logits = torch.randn(1, tokens, weight.experts, device=kernels.device)
-    routes = kernels.route(logits, router, Items(table, table.new_tensor([tokens])))
+    logits = torch.randn(1, tokens, router.weight.outputs, device=kernels.device)
+    routes = kernels.route(logits, router, Items(table, table.new_tensor([tokens]))).within(0, weight.experts)
     x = _activations(weight, tokens * router.top_k if down else tokens)
     return Problem("linear", lambda trial: (trial.experts_down if down else trial.experts_up)(x, weight, routes))
 

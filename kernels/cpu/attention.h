@@ -3,7 +3,7 @@
 // A *line* is one query head of one token. Up to BLOCK_ROWS lines that share a KV head read the cache together.
 // Each score sums over features in order, and each output over positions in order, whatever else is in the block.
 #pragma once
-#include "layers.h"
+#include "cache.h"
 
 constexpr float PROBABILITY_SCALE = 128;             // small probabilities would vanish in FP8 without it
 constexpr int CHUNK = 64, CHUNK_RUNS = CHUNK / RUN;  // positions whose scores lie together, for each line
@@ -19,15 +19,16 @@ template <class T, int M>
 class BlockAttention {
 public:
     BlockAttention(const Attention& layer, const State& state, const AttentionBlock& block, const bf16* q)
-        : layer(layer), state(state), size(layer.head_size) {
+        : layer(layer), state(state), size(layer.head_size), key_size(layer.key_size()) {
         const int32_t group = layer.heads / layer.kv_heads;
         for (int m = 0; m < M; m++) {
             const int32_t token = (block.first_line + m) / group, next = block.span->first + token + 1;
             const int64_t head = block.kv_head * group + (block.first_line + m) % group;
-            at[m] = ((block.span->start + token) * layer.heads + head) * size;
+            at[m] = (block.span->start + token) * layer.heads + head;
             end[m] = layer.causal ? next : block.span->first + block.span->count;
             begin[m] = layer.window ? std::max<int64_t>(next - layer.window, 0) : 0;
-            score_scale[m] = read_query(q + at[m], queries[m]) * float(layer.score_scale * M_LOG2E) * RESTORED;
+            score_scale[m] =
+                read_query(q + at[m] * key_size, queries[m]) * float(layer.score_scale * M_LOG2E) * RESTORED;
         }
         low = begin[0] & -RUN, width = end[M - 1] - low, chunks = (width + CHUNK - 1) / CHUNK;
         scores = scratch<float, AttentionBlock>(chunks * M * CHUNK);
@@ -41,6 +42,7 @@ public:
         const char** later = list_runs(values, layer.values, block, low, end[M - 1], chunks * CHUNK_RUNS);
         const int64_t next_low = layer.window ? std::max<int64_t>(next.span->first + 1 - layer.window, 0) : 0;
         list_runs(later, layer.keys, next, next_low, next.span->first + 1, RUNS_AHEAD);
+        if (layer.rotary_key) transpose_latents(values);
         T ends[2][RUN * MAX_HEAD_SIZE];
         if (sizeof(T) > 1) {  // every FP8 code widens to a finite number
             clear_unseen(values, 0, ends[0]);
@@ -54,7 +56,7 @@ public:
         mix(values, sums);
         for (int m = 0; m < M; m++) {
             const float scale = float(layer.v_scale) * RESTORED / totals[m];
-            for (int64_t v = 0; v < size / LANES; v++) store(results + at[m] + v * LANES, sums[m][v] * scale);
+            for (int64_t v = 0; v < size / LANES; v++) store(results + at[m] * size + v * LANES, sums[m][v] * scale);
         }
     }
 
@@ -69,6 +71,19 @@ private:
         for (int64_t i = 0; i < count; i++)
             *list++ = (const char*)run_of<T>(cache, layer, pages, block.kv_head, std::min(from + i * RUN, to - 1));
         return list;
+    }
+
+    // A latent is cached once, as a key. To be mixed, it is laid out again as a value.
+    void transpose_latents(const char** values) const {
+        const int64_t runs = (width + RUN - 1) / RUN;
+        T* copy = scratch<T, BlockAttention>(runs * RUN * size);
+        for (int64_t run = 0; run < runs; run++, copy += RUN * size) {
+            const T* key = (const T*)values[run];
+            for (int64_t i = 0; i < size; i++)
+                UNROLL for (int offset = 0; offset < RUN; offset++) copy[place_in_run<T>(size, i, offset)] =
+                    key[place_in_run<T>(RUN, offset, i)];
+            values[run] = (const char*)copy;
+        }
     }
 
     // A position that no line sees has a weight of 0, which would not cancel a stale NaN.
@@ -90,10 +105,10 @@ private:
     // Returns the query's scale.
     float read_query(const bf16* from, uint32_t* to) const {
         float query[MAX_HEAD_SIZE];
-        SIMD for (int64_t i = 0; i < size; i++) query[i] = from_bf16(from[i]);
-        const float scale = layer.fp8_products ? fp8_scale(peak_of(query, size)) : 1;
-        if (layer.fp8_products) SIMD for (int64_t i = 0; i < size; i++) query[i] = round_fp8(query[i] / scale);
-        write_inputs(query, size, to);
+        SIMD for (int64_t i = 0; i < key_size; i++) query[i] = from_bf16(from[i]);
+        const float scale = layer.fp8_products ? fp8_scale(peak_of(query, key_size)) : 1;
+        if (layer.fp8_products) SIMD for (int64_t i = 0; i < key_size; i++) query[i] = round_fp8(query[i] / scale);
+        write_inputs(query, key_size, to);
         return scale;
     }
 
@@ -104,7 +119,7 @@ private:
             Floats sums[M][V] = {};
             const char* const* runs = keys + offset / RUN;
             const uint32_t* query = queries[0];
-            for (int64_t byte = offset % RUN * 4, stop = size * RUN * sizeof(T); byte < stop; byte += 4 * RUN) {
+            for (int64_t byte = offset % RUN * 4, stop = key_size * RUN * sizeof(T); byte < stop; byte += 4 * RUN) {
                 UNROLL for (int v = 0; v < V * LANES; v += RUN) __builtin_prefetch(runs[v / RUN + RUNS_AHEAD] + byte);
                 multiply_word<T, MAX_HEAD_SIZE / DEPTH, false>(
                     [&](int v) { return runs[v * LANES / RUN] + byte + v * LANES % RUN * 4; }, query, sums);
@@ -116,7 +131,7 @@ private:
         }
     }
 
-    // From a line's scores to its rounded weights. Returns their sum.
+    // From a line's scores to its rounded weights. Returns their sum, with any sink's.
     template <bool FP8_PRODUCTS>
     float soften(int m) const {
         for (int64_t offset = 0; offset < begin[m] - low; offset++) *score_at(m, offset) = -INF;
@@ -142,7 +157,8 @@ private:
             UNROLL for (int i = 0; i < CHUNK; i += LANES) totals += load<Floats>(rounded + i);
             write_inputs(rounded, CHUNK, weights + (chunk * M + m) * CHUNK / DEPTH);
         }
-        return sum_of((const float*)&totals, LANES);
+        const float sink = layer.sinks ? exp2_of(layer.sinks[at[m] % layer.heads] * float(M_LOG2E) - top) : 0;
+        return sum_of((const float*)&totals, LANES) + sink * (FP8_PRODUCTS ? PROBABILITY_SCALE : 1);
     }
 
     void mix(const char* const* values, Floats (&results)[M][MAX_HEAD_SIZE / LANES]) const {
@@ -169,8 +185,8 @@ private:
 
     const Attention& layer;
     const State& state;
-    const int64_t size;
-    int64_t at[M], begin[M], end[M];  // where each line lies in Q, and the positions that it sees
+    const int64_t size, key_size;
+    int64_t at[M], begin[M], end[M];  // which head of Q each line is, and the positions that it sees
     int64_t low, width, chunks;       // the positions that any sees, from the start of a run
     uint32_t queries[M][MAX_HEAD_SIZE / DEPTH];
     float score_scale[M];
@@ -184,6 +200,7 @@ struct Attend {
     State state;
     Batch batch;
     Weight into;
+    const float* qkv;
     Activations out;
 
     void run() const {
@@ -205,7 +222,13 @@ struct Attend {
                 else BlockAttention<bf16, M>(layer, state, block, q).run(block, next, results);
             });
         });
-        pool->each(count, 8 * count * into.inputs,
-                   [&](int64_t line) { emit(results + line * into.inputs, into, out, line); });
+        pool->each(count, 8 * count * into.inputs, [&](int64_t line) {
+            float* x = results + line * into.inputs;
+            if (layer.gated) {
+                const float* gates = qkv + (line + 1) * layer.qkv_width() - into.inputs;
+                SIMD for (int64_t i = 0; i < into.inputs; i++) x[i] *= sigmoid(round_bf16(gates[i]));
+            }
+            emit(x, into, out, line);
+        });
     }
 };

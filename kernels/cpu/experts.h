@@ -9,8 +9,8 @@ struct Route {
     Routes routes;
 
     void run() const {
-        const int64_t experts = router.weight.outputs, pairs = *tokens.count * routes.top_k;
-        uint8_t* chosen = scratch<uint8_t, Route>(pairs);
+        const int64_t experts = router.experts, pairs = *tokens.count * routes.top_k;
+        int16_t* chosen = scratch<int16_t, Route>(pairs);
         for (int64_t line = 0; line < *tokens.count; line++) choose(line, chosen + line * routes.top_k);
         int32_t next[MAX_EXPERTS] = {};
         for (int64_t pair = 0; pair < pairs; pair++) next[chosen[pair]]++;
@@ -21,21 +21,41 @@ struct Route {
         *routes.count = pairs;
     }
 
-    void choose(int64_t line, uint8_t* chosen) const {
-        const int64_t experts = router.weight.outputs, top_k = routes.top_k;
-        float scores[MAX_EXPERTS], weights[MAX_EXPERTS], *shares = routes.shares + line * top_k;
+    void choose(int64_t line, int16_t* chosen) const {
+        constexpr float LEAST_TOTAL = 1e-20f;
+        const int64_t experts = router.experts, top_k = routes.top_k;
+        const float *own = logits + line * router.weight.outputs, *bias = router.choice_bias,
+                    top = max_of(own, experts);
+        float scores[MAX_EXPERTS], ranked[MAX_EXPERTS], *shares = routes.shares + line * top_k;
+        if (bias)
+            SIMD for (int64_t e = 0; e < experts; e++) scores[e] = sigmoid(own[e]), ranked[e] = scores[e] + bias[e];
+        else SIMD for (int64_t e = 0; e < experts; e++) scores[e] = exp_of(own[e] - top), ranked[e] = own[e];
         bool taken[MAX_EXPERTS] = {};
-        SIMD for (int64_t e = 0; e < experts; e++) scores[e] = round_bf16(logits[line * experts + e]);
-        const float top = max_of(scores, experts);
-        SIMD for (int64_t e = 0; e < experts; e++) weights[e] = exp_of(scores[e] - top);
-        for (int64_t i = 0; i < top_k; i++) {
-            int64_t best = std::find(taken, taken + experts, false) - taken;
-            for (int64_t e = best + 1; e < experts; e++) best = !taken[e] && scores[e] > scores[best] ? e : best;
-            taken[best] = true, chosen[i] = best, shares[i] = weights[best];
-        }
-        const float all = sum_of(weights, experts), total = router.renormalize ? sum_of(shares, top_k) + 0 * all : all;
-        for (int64_t i = 0; i < top_k; i++) shares[i] /= total;
-        if (router.recent) std::memcpy(router.recent + tokens.table[line].source * top_k, chosen, top_k);
+        if (router.groups > 1) bar_groups(ranked, taken);
+        for (int64_t i = 0; i < top_k; i++)
+            chosen[i] = take_best(ranked, taken, experts), shares[i] = scores[chosen[i]];
+        const float all = sum_of(scores, experts), sum = sum_of(shares, top_k) + LEAST_TOTAL;
+        const float total = (router.renormalize ? sum : bias ? 1 : all) + 0 * sum_of(own, experts);
+        for (int64_t i = 0; i < top_k; i++)
+            shares[i] = shares[i] / total * (router.share_scales ? router.share_scales[chosen[i]] : 1);
+        if (router.recent) std::copy_n(chosen, top_k, router.recent + tokens.table[line].source * top_k);
+    }
+
+    // Marks as taken the experts that are not in one of the best groups.
+    void bar_groups(const float* ranked, bool* taken) const {
+        const int64_t size = router.experts / router.groups;
+        float worth[MAX_EXPERTS] = {};
+        bool kept[MAX_EXPERTS] = {};
+        for (int64_t group = 0, first = 0; group < router.groups; group++, first += size)
+            for (int i = 0; i < 2; i++) worth[group] += ranked[first + take_best(ranked + first, taken + first, size)];
+        for (int64_t i = 0; i < router.top_groups; i++) take_best(worth, kept, router.groups);
+        for (int64_t e = 0; e < router.experts; e++) taken[e] = !kept[e / size];
+    }
+
+    static int64_t take_best(const float* values, bool* taken, int64_t n) {
+        int64_t best = std::find(taken, taken + n, false) - taken;
+        for (int64_t i = best + 1; i < n; i++) best = !taken[i] && values[i] > values[best] ? i : best;
+        return taken[best] = true, best;
     }
 };
 
@@ -72,8 +92,7 @@ struct Grouped {
                 [&](int64_t row) { return x.scales_of(line_of(pairs[row]), weight); },
                 [&](int64_t row, const float* values) {
                     const int64_t pair = pairs[row], token = pair / routes.top_k;
-                    float* to =
-                        product + (down ? pair % routes.top_k * routes.bound + token : pair) * weight.outputs;
+                    float* to = product + (down ? pair % routes.top_k * routes.bound + token : pair) * weight.outputs;
                     const float share = down ? routes.shares[pair] : 1;
                     SIMD for (int64_t i = 0; i < n; i++) to[first + i] = values[i] * share;
                 });

@@ -17,12 +17,15 @@ struct LmHead {
     int64_t first_token, vocab;  // a rank holds a part of the vocabulary
     State state;
     Batch batch;
-    DraftHead extra;
+    HeadExtras extra;
     Summaries out;
 
     void run() const {
         multiply(x, head, *batch.samples.count, TILE, [&](int64_t index, int64_t first, float* logits, int64_t n) {
             const Item& item = batch.samples.table[index];
+            if (const float cap = extra.cap)  // a logit that is not finite must stay so
+                SIMD for (int64_t i = 0; i < n; i++) logits[i] =
+                    cap * (2 * sigmoid(logits[i] * (2 / cap)) - 1) + 0 * logits[i];
             if (extra.block_logits) {
                 const float* added = extra.next_line(state.rows[item.row]) + first;
                 SIMD for (int64_t i = 0; i < n; i++) logits[i] += round_bf16(added[i]);
@@ -55,7 +58,7 @@ struct Finish {
     int64_t vocab;
     State state;
     Batch batch;
-    DraftHead extra;
+    HeadExtras extra;
 
     void run() const {
         const int64_t count = *batch.samples.count;

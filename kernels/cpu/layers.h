@@ -1,4 +1,4 @@
-// The kernels that work on one token at a time: embedding, norm, activation, and RoPE with the cache write.
+// The kernels that work on one token at a time: embedding, norms and activation.
 #pragma once
 #include "gemm.h"
 
@@ -75,9 +75,14 @@ inline void emit(float* x, const Weight& into, const Activations& out, int64_t l
     }
 }
 
+INLINE void normalize(float* x, int64_t n, const float* norm_weight, float mean_square, float eps) {
+    const float factor = 1 / std::sqrt(mean_square + eps);
+    if (norm_weight) SIMD for (int64_t i = 0; i < n; i++) x[i] = x[i] * factor * norm_weight[i];
+    else SIMD for (int64_t i = 0; i < n; i++) x[i] *= factor;
+}
+
 INLINE void rms_norm(float* x, int64_t n, const float* norm_weight, float eps) {
-    const float factor = 1 / std::sqrt(sum_of<true>(x, n) / n + eps);
-    SIMD for (int64_t i = 0; i < n; i++) x[i] = x[i] * factor * norm_weight[i];
+    normalize(x, n, norm_weight, sum_of<true>(x, n) / n, eps);
 }
 
 struct Embed {
@@ -147,135 +152,62 @@ struct Place {
     double update_scale;
     const float* norm_weight;
     double eps;
+    const float* gate;
+    int64_t gate_width;
+    double scale;
     Items items;
     int64_t read, write;  // columns of an item, or -1 for its index
 
     void run() const {
         pool->each(*items.count, 8 * width * *items.count, [&](int64_t line) {
             const int32_t* item = &items.table[line].row;
-            const int64_t at = width * (read < 0 ? line : item[read]);
-            const float scale = update_scale;
+            const int64_t taken = read < 0 ? line : item[read], at = width * taken;
+            const float share = float(update_scale) * (gate ? sigmoid(gate[(taken + 1) * gate_width - 1]) : 1);
             float* x = scratch<float, Place>(width);
             if (parts) read_product(x, width, product + at, parts, part_stride);
             else std::fill(x, x + width, 0.f);
-            SIMD for (int64_t i = 0; i < width; i++) x[i] = (source ? source[at + i] : 0) + x[i] * scale;
+            SIMD for (int64_t i = 0; i < width; i++) x[i] = (source ? source[at + i] : 0) + x[i] * share;
             if (norm_weight) rms_norm(x, width, norm_weight, eps);
-            std::memcpy(out + stride * (write < 0 ? line : item[write]) + column, x, 4 * width);
+            float* to = out + stride * (write < 0 ? line : item[write]) + column;
+            SIMD for (int64_t i = 0; i < width; i++) to[i] = x[i] * float(scale);
         });
     }
 };
 
-struct SiluMul {
+struct Glu {
     const float* product;
     Weight into;
     Items tokens;
+    GluKind kind;
     Activations out;
 
     void run() const {
+        constexpr float CLAMP = 7, CLAMPED_SLOPE = 1.702f, GELU_LINEAR = 1.5957691216f, GELU_CUBIC = 0.0713548163f;
+        if (kind == GluKind::SILU) join([](float gate, float up) { return silu(gate) * up; });
+        else if (kind == GluKind::GELU)
+            join([](float gate, float up) {
+                return gate * sigmoid(gate * (GELU_LINEAR + GELU_CUBIC * gate * gate)) * up;
+            });
+        else
+            join([](float gate, float up) {
+                gate = gate > CLAMP ? CLAMP : gate, up = up > CLAMP ? CLAMP : up < -CLAMP ? -CLAMP : up;
+                return gate * sigmoid(CLAMPED_SLOPE * gate) * (up + 1);
+            });
+    }
+
+    template <class F>
+    void join(const F& f) const {
         const int64_t n = into.inputs;
         if (into.input_mean) prefetch_vector(into.input_mean, n);
         pool->each(*tokens.count, 32 * n * *tokens.count, [&](int64_t line) {
             const float* both = product + 2 * n * line;
-            float* x = scratch<float, SiluMul>(n);
+            float* x = scratch<float, Glu>(n);
             for (int64_t first = 0; first < n; first += WIDTH_MULTIPLE) {
                 for (const float* half : {both, both + n}) prefetch_product(half + first, WIDTH_MULTIPLE);
-                SIMD for (int64_t i = first; i < first + WIDTH_MULTIPLE; i++) {
-                    const float gate = round_bf16(both[i]);
-                    x[i] = gate / (1 + exp_of(-gate)) * round_bf16(both[n + i]);
-                }
+                SIMD for (int64_t i = first; i < first + WIDTH_MULTIPLE; i++) x[i] =
+                    f(round_bf16(both[i]), round_bf16(both[n + i]));
             }
             emit(x, into, out, line);
         });
-    }
-};
-
-// The cache holds each head's K and V in *runs* of positions, as words that the products of attention read like
-// weights. A run of K is [feature / word][position][word], and one of V is [position / word][feature][word].
-constexpr int RUN = 16;
-
-template <class T>
-INLINE T* run_of(char* cache, const Attention& layer, const int32_t* pages, int64_t kv_head, int64_t position) {
-    const int64_t page = pages[position >> __builtin_ctzll(layer.page_size)];
-    const int64_t offset = position & (layer.page_size - RUN);
-    return (T*)cache + ((page * layer.kv_heads + kv_head) * layer.page_size + offset) * layer.head_size;
-}
-
-template <class T>
-INLINE int64_t place_in_run(uint32_t outputs, uint32_t output, uint32_t input) {
-    constexpr int WORD = 4 / sizeof(T);
-    return input / WORD * outputs * WORD + place_in_words<T>(output, input % WORD);
-}
-
-struct Rope {
-    const float* qkv;
-    Attention layer;
-    State state;
-    Batch batch;
-    bf16* q;
-
-    void run() const {
-        const int64_t size = layer.head_size, heads = layer.heads + 2 * layer.kv_heads, count = *batch.tokens.count;
-        pool->each(count, 16 * heads * size * count, [&](int64_t line) {
-            const Item& token = batch.tokens.table[line];
-            for (int64_t head = 0; head < heads; head++) {
-                const int64_t kv = head - layer.heads;  // below 0 for Q
-                float x[MAX_HEAD_SIZE];
-                prefetch_product(qkv + (line * heads + head) * size, size);
-                SIMD for (int64_t i = 0; i < size; i++) x[i] = round_bf16(qkv[(line * heads + head) * size + i]);
-                if (kv < layer.kv_heads) rotate(x, kv < 0 ? layer.q_norm_weight : layer.k_norm_weight, token.position);
-                if (kv < layer.kv_heads && layer.key_balance) balance(x, head);
-                if (kv < 0)
-                    SIMD for (int64_t i = 0; i < size; i++) q[(line * layer.heads + head) * size + i] = to_bf16(x[i]);
-                else if (layer.is_fp8) store<fp8>(x, kv, token);
-                else store<bf16>(x, kv, token);
-            }
-        });
-    }
-
-    void rotate(float* x, const float* norm_weight, int64_t position) const {
-        const int64_t half = layer.head_size / 2;
-        const float* angles = layer.rotary + position * layer.head_size;
-        if (norm_weight) rms_norm(x, layer.head_size, norm_weight, layer.eps);
-        SIMD for (int64_t i = 0; i < half; i++) {
-            const float a = x[i], b = x[half + i], cos = angles[i], sin = angles[half + i];
-            x[i] = a * cos - b * sin, x[half + i] = b * cos + a * sin;
-        }
-    }
-
-    // `head` counts the heads of Q, then those of K.
-    void balance(float* x, int64_t head) const {
-        const int64_t size = layer.head_size;
-        const bool is_query = head < layer.heads;
-        const int64_t kv_head = is_query ? head / (layer.heads / layer.kv_heads) : head - layer.heads;
-        const float* factors = layer.key_balance + kv_head * size;
-        if (is_query) SIMD for (int64_t i = 0; i < size; i++) x[i] /= factors[i];
-        else SIMD for (int64_t i = 0; i < size; i++) x[i] *= factors[i];
-        hadamard(x, size);
-    }
-
-    // `kv` counts the heads of K, then those of V.
-    template <class T>
-    void store(const float* x, int64_t kv, const Item& token) const {
-        const bool is_key = kv < layer.kv_heads;
-        const int64_t size = layer.head_size, offset = token.position % RUN;
-        const float scale = is_key ? layer.k_scale : layer.v_scale;
-        T codes[MAX_HEAD_SIZE];
-        int clipped = 0, faults = 0;
-        for (int64_t i = 0; i < size; i++) {
-            const float value = x[i] / scale;
-            clipped += std::fabs(value) > FP8_LIMIT, faults += !(std::fabs(value) < INF);
-            codes[i] = sizeof(T) == 1 ? to_fp8(value) : to_bf16(value);
-        }
-        T* run = run_of<T>(is_key ? layer.keys : layer.values, layer, state.pages_of(token.slot),
-                           is_key ? kv : kv - layer.kv_heads, token.position);
-        for (int64_t i = 0; i < size; i += 4) {
-            T* to = run + (is_key ? place_in_run<T>(RUN, offset, i) : place_in_run<T>(size, i, offset));
-            if (is_key) UNROLL for (int j = 0; j < 4; j++) to[place_in_run<T>(RUN, 0, j)] = codes[i + j];
-            else UNROLL for (int j = 0; j < 4; j++) to[place_in_words<T>(j, 0)] = codes[i + j];
-        }
-        if (batch.draft) return;
-        Slot& slot = state.slots[token.slot];
-        if (clipped && layer.is_fp8) __atomic_fetch_add(&slot.clipped, clipped, __ATOMIC_RELAXED);
-        if (faults) __atomic_fetch_add(&slot.faults, faults, __ATOMIC_RELAXED);
     }
 };

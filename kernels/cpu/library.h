@@ -3,8 +3,10 @@
 #include <map>
 
 #include "attention.h"
+#include "delta.h"
 #include "experts.h"
 #include "head.h"
+#include "latent.h"
 #include "yardsticks.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -12,7 +14,7 @@
 // A call is a record: the kernel's entry point, then the fields of its struct.
 struct Call {
     void (*entry)(const void*);
-    int64_t fields[63];
+    int64_t fields[95];
 };
 
 #define KERNEL(name, Struct)                                           \
@@ -26,9 +28,16 @@ KERNEL(embed, Embed)
 KERNEL(norm, Norm)
 KERNEL(place, Place)
 KERNEL(linear, Linear)
+KERNEL(mean_squares, MeanSquares)
 KERNEL(rope, Rope)
 KERNEL(attend, Attend)
-KERNEL(silu_mul, SiluMul)
+KERNEL(split_latents, SplitLatents)
+KERNEL(rotate_queries, RotateQueries)
+KERNEL(by_head, ByHead)
+KERNEL(convolve, Convolve)
+KERNEL(recur, Recur)
+KERNEL(gated_norm, GatedNorm)
+KERNEL(glu, Glu)
 KERNEL(route, Route)
 KERNEL(grouped, Grouped)
 KERNEL(lm_head, LmHead)

@@ -32,8 +32,8 @@ INLINE float uniform(const Slot& slot, uint32_t token, uint32_t position, uint32
     return std::min((float(int32_t(c0 >> 16)) * 65536 + (float(int32_t(c0 & 0xFFFF)) + 0.5f)) * 0x1p-32f, 1 - 0x1p-24f);
 }
 
-// The best of up to TILE scores; with Gumbel noise, unless `slot` is null. They are those of the tokens from `first` on,
-// or of those that `ids` lists from there.
+// The best of up to TILE scores; with Gumbel noise, unless `slot` is null. They are those of the tokens from `first`
+// on, or of those that `ids` lists from there.
 inline Best best_of(const float* scores, int32_t first, int32_t n, const Slot* slot, int32_t position, Noise stream,
                     const int32_t* ids = nullptr) {
     float noisy[TILE];

@@ -125,6 +125,9 @@ INLINE float exp2_of(float x) { return x < -126 ? 0 : exp2_within_range(x > 126 
 
 INLINE float exp_of(float x) { return exp2_of(x * 1.44269504f); }
 
+INLINE float sigmoid(float x) { return 1 / (1 + exp_of(-x)); }
+INLINE float silu(float x) { return x / (1 + exp_of(-x)); }
+
 // log((1 + s) / (1 - s)), for |s| up to 0.18.
 INLINE float log_ratio(float s) {
     float z = s * s;

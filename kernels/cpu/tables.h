@@ -4,9 +4,9 @@
 #include "simd.h"
 
 constexpr int BLOCK = 128, ROTATION = 64, BINS = 16, EXCERPT = 96, MAX_BIASES = 1024, MAX_BANS = 1344;
-constexpr int MAX_HEAD_SIZE = 128, MAX_EXPERTS = 256;  // the sizes of arrays on the stack
+constexpr int MAX_HEAD_SIZE = 576, MAX_EXPERTS = 512;  // the sizes of arrays on the stack
 constexpr int WIDTH_MULTIPLE = 32;                     // of the inputs of every matrix
-static_assert(MAX_EXPERTS <= 256, "an expert's number is kept in one byte");
+constexpr int DELTA_HEAD = 128, TAPS = 4, PENDING = 16, RECENT = PENDING + TAPS - 1;
 
 // `WeightFormat.code` and `InputFormat`, of fp8spec/kernels/formats.py.
 enum Format : int64_t {
@@ -40,6 +40,7 @@ static_assert(sizeof TRAITS / sizeof *TRAITS == FORMATS);
 enum Fault { NOT_FINITE = 1, NOTHING_ALLOWED = 2 };
 enum Noise { SHARED, DRAFT, ACCEPT };
 enum Reads : int64_t { UNSEEN, NEWEST, VERIFIED };
+enum class GluKind : int64_t { SILU, GELU, CLAMPED };
 
 struct Slot {
     int32_t length, cached, draft_cached, prompt, limit;
@@ -112,7 +113,24 @@ struct Attention {
     int64_t fp8_products;
     double score_scale;  // k_scale times the softmax scale
     const float* key_balance;
-    int64_t causal;
+    int64_t causal, v_norm;
+    const float* sinks;
+    int64_t gated, rotary_key;
+
+    int64_t key_size() const { return head_size + rotary_key; }
+    int64_t qkv_width() const { return ((1 + gated) * heads + 2 * kv_heads) * head_size; }
+};
+struct DeltaRule {
+    int64_t key_heads, value_heads;
+    const float *taps, *rates, *time_bias, *norm_weight;
+    double eps;
+    float* states;
+    int32_t* held;
+    float* pending;
+    bf16* recent;
+    int64_t channels, line;
+
+    int64_t qkvz_width() const { return channels + value_heads * DELTA_HEAD; }
 };
 struct Items {
     Item* table;
@@ -121,7 +139,11 @@ struct Items {
 struct Router {
     Weight weight;
     int64_t top_k, renormalize;
-    uint8_t* recent;
+    int16_t* recent;
+    const float* choice_bias;
+    int64_t groups, top_groups;
+    const float* share_scales;
+    int64_t experts;
 };
 struct Routes {
     float* shares;
@@ -132,9 +154,10 @@ struct DraftPass {
     Reads reads;
     int64_t limit, shift, block, mask_token, fill_in;
 };
-struct DraftHead {
+struct HeadExtras {
     const int32_t* token_ids;
     const float *block_logits, *confidence_bias;
+    double cap;
     int64_t width;  // of the block's logits
 
     const float* next_line(const Row& row) const { return block_logits + (row.sample_start + row.proposed) * width; }
@@ -158,6 +181,7 @@ struct State {
     float *logits, *logprobs;
     int32_t* logprob_ids;
     float* proposals;
+    const int32_t* window_pages;  // a layer that uses them is given them as `pages`
     int64_t token_stride, page_stride, mask_lines, logprob_stride;
 
     int32_t* tokens_of(int slot) const { return tokens + slot * token_stride; }

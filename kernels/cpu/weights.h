@@ -37,6 +37,7 @@ INLINE int64_t packed_offset(const Weight& w, int64_t output, int64_t word) {
 INLINE Weight expert_of(Weight w, int64_t expert) {
     w.values += expert * 2 * packed_offset(w, PANEL / 2, 0);
     if (w.quantized()) w.scales += expert * w.outputs;
+    if (w.bias) w.bias += expert * w.outputs;
     return w;
 }
 

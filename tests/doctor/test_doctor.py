@@ -236,17 +236,15 @@ def test_cpu_kernels_that_were_not_built(host, monkeypatch):
     ("gate", "report"),
     [
         (
-            lambda self, product, *rest, gate=ReferenceKernels.silu_mul: gate(self, product * 1.1, *rest),
-            "silu_mul: scales",
+            lambda self, product, *rest, gate=ReferenceKernels.glu: gate(self, product * 1.1, *rest),
+            "glu: scales",
         ),
         (lambda *_: 1 / 0, "ZeroDivisionError"),
     ],
 )
 def test_a_bad_kernel_fails_its_case_and_the_rest_still_run(host, monkeypatch, gate, report):
     host("rocm", "amd", "gfx942")
-    monkeypatch.setattr(
-        checkup, "select_kernels", lambda backend: type("Bad", (ReferenceKernels,), {"silu_mul": gate})()
-    )
+    monkeypatch.setattr(checkup, "select_kernels", lambda backend: type("Bad", (ReferenceKernels,), {"glu": gate})())
     code, output = doctor()
     assert code == 1 and report in output
     assert [line.split()[:2] for line in output.splitlines()[-4:-1]][::2] == [["FAIL", "layer"], ["ok", "head"]]

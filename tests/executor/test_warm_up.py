@@ -16,7 +16,7 @@ from fp8spec.kernels.triton.backend import TritonKernels
 from fp8spec.kernels.triton.offline import absent
 from fp8spec.layout import Shape
 from fp8spec.microbench.serving import run_arrivals
-from fp8spec.models.spec import NAMED
+from fp8spec.models.shapes import NAMED
 from fp8spec.parallel import group
 from fp8spec.scheduler.sequence import PlannedRow
 from tests.helpers.meta import meta_runner

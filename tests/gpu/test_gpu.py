@@ -2,6 +2,7 @@
 
 import json
 import os
+from statistics import median
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from fp8spec.conformance.parity import CASES, cases_for
 from fp8spec.kernels.select import select_kernels
 from fp8spec.kernels.support import TRITON
 from fp8spec.microbench.serving import run_arrivals
-from tests.helpers import tiny
+from tests.helpers import published, tiny
 from tests.helpers.support import generate, kl, prompt_logits
 from tests.helpers.workloads import FP8, check_one_answer
 
@@ -63,6 +64,24 @@ def test_a_mixture_with_prefetch_is_captured_on_each_rank(tmp_path, ranks):
     assert generate(fast, ["a", "the cat"], max_tokens=40) == want
     assert fast.engine.stats.accepted_tokens > 0
     assert {phase.name for phase in fast.engine.runner.graphs} == {"draft_pass", "verify"}, "capture failed"
+
+
+@pytest.mark.parametrize("family", published.NEWER)
+def test_each_family_agrees_with_the_reference_and_speculates_from_graphs(tmp_path, family):
+    model = published.write_family(tmp_path, family)
+    options, ids = dict(SMALL, max_num_seqs=2, max_num_batched_tokens=32), list(range(3, 90))
+    plain = LLM(model, backend=BACKEND, spec_method="none", enforce_eager=True, async_scheduling=False, **options)
+    reference = prompt_logits(LLM(model, backend="reference", spec_method="none", **options), ids)
+    unquantized = prompt_logits(LLM(model, backend="reference", spec_method="none"), ids)
+    assert median(map(kl, reference, prompt_logits(plain, ids))) < median(map(kl, unquantized, reference))
+
+    fast = LLM(
+        model, backend=BACKEND, spec_model=None if family in published.WITH_MTP else model, spec_tokens=3, **options
+    )
+    prompts, params = ["the cat", "in a", "one, two, three " * 3], dict(max_tokens=40, temperature=4.0, seed=1)
+    assert generate(fast, prompts, **params) == generate(plain, prompts, **params)
+    assert fast.engine.stats.accepted_tokens > 0
+    assert fast.engine.runner.graphs, "capture failed, and the steps ran eagerly"
 
 
 def test_only_the_request_decides_its_answer(target, draft):

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, with a byte-level tokenizer and a chat template."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -37,6 +38,43 @@ FAMILY_OPTIONS = {
     "granitemoe": _GRANITE | dict(num_local_experts=4, num_experts_per_tok=2),
     "smollm3": dict(no_rope_layer_interval=2, pad_token_id=0),
 }
+_SIGMOID = dict(n_routed_experts=8, num_experts_per_tok=3, moe_intermediate_size=64, first_k_dense_replace=1)
+_SIGMOID |= dict(n_group=4, topk_group=2, routed_scaling_factor=1.7)
+_YARN = dict(rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_embeddings=64)
+_QWEN3_5 = dict(head_dim=256, layer_types=["linear_attention", "full_attention"], mtp_num_hidden_layers=1)
+_QWEN3_5 |= dict(linear_num_key_heads=2, linear_num_value_heads=4, initializer_range=0.05)
+_GEMMA = dict(head_dim=256, sliding_window=24, layer_types=["sliding_attention", "full_attention"])
+_GEMMA |= dict(final_logit_softcapping=8.0)
+# These have their published head sizes.
+FAMILY_OPTIONS |= {
+    "glm4_moe": _SIGMOID | dict(head_dim=128, attention_bias=True, use_qk_norm=True),
+    "minimax_m2": dict(head_dim=128, num_local_experts=8, num_experts_per_tok=3, intermediate_size=64)
+    | dict(partial_rotary_factor=0.5),
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5
+    | dict(num_experts=8, num_experts_per_tok=3, moe_intermediate_size=64, shared_expert_intermediate_size=128),
+    "gpt_oss": dict(num_local_experts=4, num_experts_per_tok=2, intermediate_size=64, sliding_window=24)
+    | dict(rope_parameters=_YARN | dict(truncate=False)),
+    "gemma3_text": _GEMMA | dict(query_pre_attn_scalar=168, rope_scaling=dict(rope_type="linear", factor=4.0)),
+    "gemma4_text": _GEMMA
+    | dict(hidden_size_per_layer_input=0, attention_k_eq_v=True, num_global_key_value_heads=1)
+    | dict(enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=64),
+    "deepseek_v3": _SIGMOID
+    | dict(num_key_value_heads=4, q_lora_rank=192, initializer_range=0.05)
+    | dict(rope_parameters=_YARN | dict(mscale=1.0, mscale_all_dim=1.0)),
+}
+# transformers starts these at values under which they would not matter. Each has its mean and its spread.
+_LIVELY = {
+    "e_score_correction_bias": (0.0, 0.15),
+    "sinks": (2.0, 1.0),
+    "gate_up_proj_bias": (0.0, 4.0),  # so that the clamp is reached
+    "down_proj_bias": (0.0, 0.5),
+    "A_log": (-2.0, 1.0),  # so that a state lasts
+    "conv1d.weight": (0.0, 0.5),
+    "layer_scalar": (0.7, 0.1),
+    "per_expert_scale": (1.0, 0.4),
+    "router.scale": (10.0, 2.0),
+}
 
 
 def family(model_type):
@@ -59,14 +97,27 @@ def write_model(folder, seed=0, model_type="llama", **overrides):
     sizes |= dict(num_key_value_heads=2, head_dim=64, vocab_size=VOCAB, max_position_embeddings=256)
     sizes |= dict(initializer_range=0.08, bos_token_id=1, eos_token_id=EOS, tie_word_embeddings=False)
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | overrides))
-    with torch.no_grad():
-        for vector in (p for p in model.parameters() if p.dim() == 1):
-            vector += 0.1 * torch.randn_like(vector)
-        model.model.norm.weight *= 3
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(sizes | overrides)))
+    enliven(model)
+    gains = model.model.norm.weight
+    gains.mul_(3).add_(2 * (gains.mean() < 1))  # some families store a gain less 1
     model.bfloat16().save_pretrained(folder)
     write_tokenizer(folder)
     return str(folder)
+
+
+def enliven(module):
+    """Perturb every gain, bias and sink, so that leaving one out shows."""
+    module.requires_grad_(False)
+    for vector in (p for p in module.parameters() if p.dim() == 1):
+        vector += 0.1 * torch.randn_like(vector)
+    is_gemma4 = "Gemma4" in type(module).__name__
+    for name, tensor in module.state_dict().items():
+        for mean, spread in (values for end, values in _LIVELY.items() if name.endswith(end)):
+            tensor.normal_(mean, spread)
+        if is_gemma4 and name.endswith("k_norm.weight"):  # its scores are unscaled, and trained gains are small
+            tensor *= 0.1
+    return module
 
 
 def edit_weights(folder, edit):
@@ -93,7 +144,7 @@ def write_draft(folder, noise=0.12, **overrides):
 
     def blur(tensors):
         for tensor in tensors.values():
-            tensor += noise * tensor.std() * torch.randn_like(tensor)
+            tensor += noise * (tensor.std() if tensor.numel() > 1 else 0) * torch.randn_like(tensor)
 
     return edit_weights(write_model(folder, **overrides), blur)
 
@@ -123,14 +174,14 @@ def write_quantized(source, out, format=formats.INT8_ROTATED, centred=False, kv_
     """
     source, out = Path(source), Path(out)
     checkpoint = Checkpoint(source)
-    tensors = {name: checkpoint.read(name).clone() for name in checkpoint.files}
+    tensors = {name: checkpoint.read(name).clone(memory_format=torch.contiguous_format) for name in checkpoint.files}
     round_rows = formats.quantize_int8 if format.int8 else formats.E4M3FN.quantize
     for layer in ModelSpec.read(source).layers:
         for module in (module for matrix in layer.matrices.values() for module in matrix.modules):
             values = tensors[f"{module}.weight"].float()
             values = formats.hadamard(values) if format.rotated else values
             tensors[f"{module}.weight"], tensors[f"{module}.weight_scale"] = round_rows(values)
-        if kv_scale:
+        if kv_scale and layer.attention:
             tensors |= {f"{module}.output_scale": torch.tensor(kv_scale) for module in layer.mixer.kv_modules}
     shutil.copytree(source, out, ignore=shutil.ignore_patterns("model*.safetensors*"), dirs_exist_ok=True)
     save_file(tensors, out / "model.safetensors", {"format": "pt"})
@@ -168,7 +219,7 @@ def write_statistics(folder, tensors):
 def add_balances(folder):
     """Give every layer's keys a random balance. Any balance leaves the model the same, but for rounding."""
     generator = torch.Generator().manual_seed(0)
-    mixers = [layer.mixer for layer in ModelSpec.read(Path(folder)).layers]
+    mixers = [mixer for mixer in ModelSpec.read(Path(folder)).attentions if hasattr(mixer, "head_size")]
     shapes = {f"{mixer.kv_modules[0]}.key_balance": (mixer.kv_heads, mixer.head_size) for mixer in mixers}
     return write_statistics(
         folder, {name: 0.5 + torch.rand(shape, generator=generator) for name, shape in shapes.items()}

@@ -19,7 +19,8 @@ from fp8spec.models.families import FAMILIES
 from fp8spec.models.quantization import Quantization
 from fp8spec.models.quantization.schemes import Scheme
 from fp8spec.models.reader import Reader
-from fp8spec.models.spec import NAMED, ModelSpec
+from fp8spec.models.shapes import NAMED
+from fp8spec.models.spec import ModelSpec
 from fp8spec.models.weights import WeightLoader
 from fp8spec.quantize.pipeline import quantize
 from fp8spec.quantize.recipe import Recipe
@@ -108,12 +109,14 @@ def test_excluding_one_matrix_of_one_expert_keeps_its_whole_block_in_bf16(tmp_pa
 def test_a_spec_names_every_matrix_of_a_checkpoint_with_its_shape(tmp_path, model_type):
     folder = Path(tiny.write_model(tmp_path, **tiny.family(model_type)))
     spec, checkpoint = ModelSpec.read(folder), Checkpoint(folder)
-    described = {moe.router_module: (moe.experts, moe.hidden) for moe in spec.moe_blocks}
+    described = {}
     for layer in spec.layers:
         for matrix in layer.matrices.values():
             described |= matrix.modules
     shapes = {name.removesuffix(".weight"): checkpoint.read(name).shape for name in checkpoint.files}
-    assert described == {name: shape for name, shape in shapes.items() if ".layers." in name and len(shape) == 2}
+    plain = (*(moe.router_module for moe in spec.moe_blocks), "in_proj_a", "in_proj_b", "expert_gate", "kv_b_proj")
+    matrices = {name: shape for name, shape in shapes.items() if ".layers." in name and len(shape) == 2}
+    assert described == {name: shape for name, shape in matrices.items() if not name.endswith(plain)}
 
 
 @pytest.mark.parametrize(
@@ -141,8 +144,8 @@ def test_what_no_block_computes_is_refused_by_name(model_type, changes, message)
         (dict(head_dim=32), "head size 32"),
         (dict(intermediate_size=200), "a width of 200"),
         (
-            tiny.family("mixtral") | dict(num_local_experts=257, num_hidden_layers=1, intermediate_size=32),
-            "257 experts",
+            tiny.family("mixtral") | dict(num_local_experts=513, num_hidden_layers=1, intermediate_size=32),
+            "513 experts",
         ),
     ],
 )
@@ -178,7 +181,7 @@ def load_gate_up(quantization):
     """The format that the plan gives each module of a Mixtral's experts, and the matrix that loads, of dummy values."""
     matrix = parse("mixtral", num_local_experts=2, intermediate_size=32).layers[0].matrices["gate_up"]
     loader = WeightLoader(Reader(None, quantization, torch.device("cpu")), ReferenceKernels(), torch.bfloat16, False)
-    weight = loader.matrix(matrix.experts, list(matrix.experts[0].values()))
+    weight = loader.matrix(matrix, matrix)
     return {quantization.format(module) for module in matrix.modules}, weight
 
 

@@ -26,7 +26,7 @@ from fp8spec.parallel import group, leader
 from fp8spec.parallel.group import Group
 from fp8spec.startup.memory import GIB, Device
 from fp8spec.startup.resolve import dry_run, resolve
-from tests.helpers import tiny, workloads
+from tests.helpers import published, tiny, workloads
 from tests.helpers.support import generate, kl, prompt_logits
 from tests.helpers.tiny import set_quantization
 
@@ -346,3 +346,52 @@ def test_a_rank_touches_only_its_share_of_a_layer(tmp_path, write):
     with Watch():
         loader.layer(0, torch.empty(0))
     assert 2 * sum(touched) == sum(tensor.nbytes for tensor in mapped.values()) > 0
+
+
+def assert_divides_exactly(model, ranks, **options):
+    whole, divided = (
+        LLM(model, dtype="float32", spec_method="none", tensor_parallel_size=n, **options) for n in (1, ranks)
+    )
+    torch.testing.assert_close(prompt_logits(divided, IDS), prompt_logits(whole, IDS), atol=2e-4, rtol=0)
+    return divided.engine.runner.step.target
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", published.NEWER)
+def test_every_family_divides_with_its_experts_sliced_or_dealt_out(threads, tmp_path, family):
+    sizes = dict(linear_num_key_heads=4, linear_num_value_heads=8) if family.startswith("qwen3_5") else {}
+    model = published.write_family(tmp_path, family, **sizes)
+    for moe in assert_divides_exactly(model, 2).moe_blocks:
+        assert moe.down.experts == moe.router.experts
+    is_moe = family not in ("qwen3_5_text", "gemma3_text")
+    for moe in assert_divides_exactly(model, 4, enable_expert_parallel=is_moe).moe_blocks:
+        assert moe.down.experts == moe.router.experts // 4
+
+    # On the CPU's kernels no expert's width divides by four, and a dense MLP's only with padding.
+    options = dict(tensor_parallel_size=4, backend="cpu")
+    llm = LLM(model, spec_model=None if family in published.WITH_MTP else model, spec_tokens=3, **options)
+    assert ("expert parallelism" in str(llm.engine.setup)) == is_moe
+    params = dict(temperature=4.0, seed=1, max_tokens=24)
+    assert generate(llm, IDS, **params) == generate(LLM(model, spec_method="none", **options), IDS, **params)
+    assert llm.engine.stats.accepted_tokens
+    errors = sorted(map(kl, prompt_logits(LLM(model, dtype="float32"), IDS), prompt_logits(llm, IDS)))
+    assert statistics.median(errors) < 1e-3
+
+
+@pytest.mark.slow
+def test_block_scales_and_mxfp4_divide_among_more_ranks_than_they_have_blocks(threads, tmp_path):
+    source = published.write_family(tmp_path / "source", "deepseek_v3")
+    blocks = published.round_in_blocks(source, tmp_path / "blocks", activation_scheme=None)
+    dense, moe = (layer.feed_forward for layer in assert_divides_exactly(blocks, 4).layers)
+    assert (dense.down.inputs, moe.shared.down.inputs, moe.down.experts) == (128, 128, 2)
+    mxfp4 = published.round_to_mxfp4(published.write_family(tmp_path / "bf16", "gpt_oss"), tmp_path / "mxfp4")
+    for dealt in (False, True):
+        assert_divides_exactly(mxfp4, 2, enable_expert_parallel=dealt)
+
+
+def test_expert_parallelism_needs_experts_that_can_be_dealt_out(target, tmp_path):
+    with pytest.raises(Fp8SpecError, match="enable_expert_parallel needs a mixture of experts"):
+        dry_run(EngineConfig(target, enable_expert_parallel=True))
+    model = tiny.write_model(tmp_path, **MOE)
+    with pytest.raises(Fp8SpecError, match=r"does not divide the model's 6 experts; sizes that work: 1, 2$"):
+        dry_run(EngineConfig(model, enable_expert_parallel=True, tensor_parallel_size=4))

@@ -13,6 +13,7 @@ import fp8spec.quantize.quark  # noqa: F401  (first, so that importing Quark com
 from fp8spec import LLM
 from fp8spec.models.checkpoint import STATISTICS, Checkpoint
 from fp8spec.models.families import FAMILIES
+from fp8spec.models.spec import ModelSpec
 from fp8spec.models.statistics import pack_statistics
 from fp8spec.quantize.pipeline import quantize
 from fp8spec.quantize.recipe import Recipe
@@ -111,17 +112,21 @@ def test_kv_scales_cover_what_transformers_caches(tmp_path, model_type):
     plan = recipe()
     quantize(source, tmp_path / "out", plan)
 
-    model, peaks = float_model(source), []
+    model, peaks, spec = float_model(source), [], ModelSpec.read(Path(source))
+    cached = [index for index, layer in enumerate(spec.layers) if layer.attention]
+    order = "vk" if model_type == "deepseek_v3" else "kv"  # transformers caches the latent as its key
     for ids in calibration_samples(Tokenizer(source), plan, 256):
         with torch.no_grad():
-            cache = model(torch.tensor([ids]), past_key_values=DynamicCache()).past_key_values
-        peaks.append([[layer.keys.abs().max(), layer.values.abs().max()] for layer in cache.layers])
+            cache = model(
+                torch.tensor([ids]), past_key_values=None if spec.recurrent else DynamicCache()
+            ).past_key_values
+        peaks.append([[cache.layers[i].keys.abs().max(), cache.layers[i].values.abs().max()] for i in cached])
     out = tensors(tmp_path / "out")
-    scales = [[out[f"model.layers.{i}.self_attn.{x}_proj.output_scale"] for x in "kv"] for i in range(2)]
+    scales = [[out[f"model.layers.{i}.self_attn.{x}_proj.output_scale"] for x in order] for i in cached]
     torch.testing.assert_close(torch.tensor(scales) * 448, 2 * torch.tensor(peaks).amax(0), rtol=1e-4, atol=0)
 
-    assert {name for name in out if not name.endswith("_scale")} == tensors(source).keys()
-    if model_type in DENSE:
+    assert {name for name in out if not name.endswith(("weight_scale", "output_scale"))} == tensors(source).keys()
+    if model_type in DENSE and not spec.recurrent:  # Quark's loader wants KV scales of every layer
         assert distance(logits(quark_model(source, tmp_path / "out")), logits(model)) < 0.25
 
 
@@ -211,9 +216,7 @@ def test_every_architecture_speculates_once_quantized(tmp_path, model_type, sche
 
     step = llm.engine.runner.step
     for model in (step.target, step.drafter.model):
-        assert all(
-            layer.feed_forward.down.scales is not None and layer.mixer.attention.cache.itemsize == 1
-            for layer in model.layers
-        )
+        assert all(weight.scales is not None for layer in model.layers for weight in layer.matrices.values())
+        assert all(attention.cache.itemsize == 1 for attention in model.attentions)
         routers = [moe.router.weight for moe in model.moe_blocks]
         assert bool(routers) == (model_type not in DENSE) and all(router.scales is None for router in routers)

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import is_dataclass
 
 import pytest
 import torch
@@ -17,14 +18,16 @@ def pair(target, draft, **options):
     return EngineConfig(target, speculative=SpeculativeConfig(model=draft), **options)
 
 
+def tensors_in(part, skipped=("kernels", "cache", "states", "held", "pending", "recent")):
+    if torch.is_tensor(part):
+        return {part}
+    if is_dataclass(part):
+        part = [value for name, value in vars(part).items() if name not in skipped]
+    return {tensor for each in part for tensor in tensors_in(each)} if isinstance(part, list | tuple) else set()
+
+
 def held_bytes(model):
-    held = [model.final_norm_weight, model.embedding, model.lm_head, *(moe.router.weight for moe in model.moe_blocks)]
-    held += {layer.mixer.attention.rotary for layer in model.layers}
-    for layer in model.layers:
-        held += [layer.mixer.norm_weight, layer.feed_forward.norm_weight, *layer.matrices.values()]
-    held += [balance for layer in model.layers if (balance := layer.mixer.attention.key_balance) is not None]
-    fields = [field for part in held for field in ([part] if torch.is_tensor(part) else vars(part).values())]
-    return sum(field.nbytes for field in fields if torch.is_tensor(field))
+    return sum(tensor.nbytes for tensor in tensors_in(model))
 
 
 def test_llama_70b_with_a_1b_draft_fills_one_mi300x():
@@ -57,7 +60,12 @@ def test_the_plan_is_what_gets_allocated(target, draft, caplog):
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_the_plan_counts_every_family_s_weights(tmp_path, model_type):
     llm = LLM(tiny.write_model(tmp_path, **tiny.family(model_type) | dict(tie_word_embeddings=False)), dtype="float32")
-    assert llm.engine.memory.parts["target weights"] == held_bytes(llm.engine.runner.step.target)
+    parts, model = llm.engine.memory.parts, llm.engine.runner.step.target
+    assert parts["target weights"] == held_bytes(model)
+    assert parts["target KV pool"] + parts.get("window pool", 0) == sum(each.cache.nbytes for each in model.attentions)
+    rules = [layer.mixer.rule for layer in model.layers if hasattr(layer.mixer, "rule")]
+    memory = [part for rule in rules for part in (rule.states, rule.held, rule.pending, rule.recent)]
+    assert parts.get("recurrent states", 0) == sum(part.nbytes for part in memory)
 
 
 @pytest.mark.parametrize("format", [FP8, INT8, INT8_ROTATED], ids=lambda format: format.name)

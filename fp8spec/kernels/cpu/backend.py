@@ -16,13 +16,16 @@ from fp8spec.kernels.allocate import allocate
 from fp8spec.kernels.cpu.calls import Calls, available_isas, library_path
 from fp8spec.kernels.formats import E4M3FN
 from fp8spec.kernels.protocol import HeadSplit
-from fp8spec.kernels.support import CPU
+from fp8spec.kernels.support import CPU, LATENT
 from fp8spec.kernels.tensors import (
+    DELTA_HEAD,
     PLAIN_HEAD,
     Activations,
     Attention,
     Batch,
-    DraftHead,
+    DeltaRule,
+    Glu,
+    HeadExtras,
     Items,
     Router,
     Routes,
@@ -78,16 +81,19 @@ class CpuKernels:
         self._call("pack", weight, packed)
         return replace(weight, values=packed.view(weight.values.dtype))
 
-    def view_cache(self, layer: Attention) -> tuple[Tensor, Tensor]:
-        """This is `place_in_run` of kernels/cpu/layers.h."""
+    def view_cache(self, layer: Attention) -> tuple[Tensor, ...]:
+        """This is `place_in_run` of kernels/cpu/cache.h."""
         run, word = self._constant("run_length"), 4 // layer.cache.itemsize
         mixed = 4 if word == 4 and self._constant("pairs") else 1  # outputs whose pairs of inputs lie side by side
 
         def split(cache: Tensor, outputs: int, inputs: int) -> Tensor:
             return cache.unflatten(-1, (-1, inputs // word, outputs // mixed, word // 2, mixed, 2))
 
-        k, v = split(layer.cache[0], run, layer.head_size), split(layer.cache[1], layer.head_size, run)
-        return torch.einsum("phrabcde->phrbdace", k), torch.einsum("phrabcde->phracebd", v)
+        k = torch.einsum("phrabcde->phrbdace", split(layer.cache[0], run, layer.key_size))
+        return k, *(torch.einsum("phrabcde->phracebd", split(v, layer.head_size, run)) for v in layer.cache[1:])
+
+    def scratch(self, name: str, *shape: int) -> Tensor:
+        return self._buffer(f"scratch for {name}", torch.float32, *shape)
 
     def compile(self, works: list[Callable[[], None]]) -> None:
         pass
@@ -140,7 +146,9 @@ class CpuKernels:
         update_scale: float = 1.0,
     ) -> Activations:
         out = self._activations(into, items)
-        self._call("norm", residual, *_added(product, update_scale), norm_weight, float(eps), into, items, final, out)
+        self._call(
+            "norm", residual, *_parts(product), float(update_scale), norm_weight, float(eps), into, items, final, out
+        )
         return out
 
     def place(
@@ -154,16 +162,20 @@ class CpuKernels:
         norm_weight: Tensor | None = None,
         eps: float = 0.0,
         update_scale: float = 1.0,
+        gate: Tensor | None = None,
+        scale: float = 1.0,
         read: Item | None = None,
         write: Item | None = None,
     ) -> None:
         width = next(given.shape[-1] for given in (source, product) if given is not None)
         lines = (-1 if index is None else index for index in (read, write))
-        states = source, *_added(product, update_scale), norm_weight, float(eps)
-        self._call("place", out, out.shape[1], column, width, *states, items, *lines)
+        states = source, *_parts(product), float(update_scale), norm_weight, float(eps)
+        factors = gate, 0 if gate is None else gate.shape[2], float(scale)
+        self._call("place", out, out.shape[1], column, width, *states, *factors, items, *lines)
 
     def linear(self, x: Activations, weight: Weight, tokens: Items) -> Tensor:
-        product = self._buffer("product", torch.float32, 1, len(tokens.table), weight.outputs)
+        name = "gating product" if weight.gating else "product"
+        product = self._buffer(name, torch.float32, 1, len(tokens.table), weight.outputs)
         self._call("linear", x, weight, tokens, product)
         return product
 
@@ -176,25 +188,63 @@ class CpuKernels:
         self.enqueue(add)
         return total
 
-    def rope(self, qkv: Tensor, layer: Attention, state: State, batch: Batch) -> Tensor:
+    def mean_squares(self, qkv: Tensor, layer: Attention, tokens: Items) -> Tensor:
+        squares = self._buffer("mean squares", torch.float32, 1, len(tokens.table), 2)
+        self._call("mean_squares", qkv, layer, tokens, squares)
+        return squares
+
+    def rope(self, qkv: Tensor, layer: Attention, state: State, batch: Batch, squares: Tensor | None = None) -> Tensor:
         q = self._buffer("q", torch.bfloat16, batch.shape.tokens, layer.heads * layer.head_size)
-        self._call("rope", qkv, layer, state, batch, q)
+        self._call("rope", qkv, layer, state, batch, *_parts(squares), q)
         return q
 
-    def attend(self, q: Tensor, layer: Attention, state: State, batch: Batch, into: Weight) -> Activations:
+    def attend(
+        self, q: Tensor, layer: Attention, state: State, batch: Batch, into: Weight, qkv: Tensor | None = None
+    ) -> Activations:
         out = self._activations(into, batch.tokens)
-        self._call("attend", q, layer, state, batch, into, out)
+        self._call("attend", q, layer, state, batch, into, qkv, out)
         return out
 
-    def silu_mul(self, product: Tensor, into: Weight, tokens: Items) -> Activations:
+    def split_latents(self, product: Tensor, layer: Attention, state: State, batch: Batch, into: Weight) -> Activations:
+        out = self._activations(into, batch.tokens)
+        self._call("split_latents", product, layer, state, batch, into, out)
+        return out
+
+    def rotate_queries(self, product: Tensor, layer: Attention, tokens: Items) -> Tensor:
+        q = self._buffer("rotated queries", torch.bfloat16, *product.shape[1:])
+        self._call("rotate_queries", product, product.shape[2], layer, tokens, q)
+        return q
+
+    def by_head(self, x: Tensor, weight: Weight, tokens: Items, rounded: bool) -> Tensor:
+        name, dtype = ("q", torch.bfloat16) if rounded else ("heads", torch.float32)
+        out = self._buffer(name, dtype, len(x), weight.experts * weight.outputs)
+        self._call("by_head", Activations(x), weight, tokens, rounded, out)
+        return out
+
+    def convolve(self, qkvz: Tensor, gates: Tensor, layer: DeltaRule, batch: Batch) -> Tensor:
+        lines = self._buffer("lines", torch.float32, batch.shape.tokens, layer.line)
+        self._call("convolve", qkvz, gates, layer, batch, lines)
+        return lines
+
+    def recur(self, lines: Tensor, qkvz: Tensor, layer: DeltaRule, state: State, batch: Batch) -> Tensor:
+        out = self._buffer("heads", torch.float32, len(lines), layer.value_heads * DELTA_HEAD)
+        self._call("recur", lines, qkvz, layer, state, batch, out)
+        return out
+
+    def gated_norm(self, x: Tensor, qkvz: Tensor, layer: DeltaRule, into: Weight, tokens: Items) -> Activations:
         out = self._activations(into, tokens)
-        self._call("silu_mul", product, into, tokens, out)
+        self._call("gated_norm", x, qkvz, layer, into, tokens, out)
+        return out
+
+    def glu(self, product: Tensor, into: Weight, tokens: Items, kind: Glu = Glu.SILU) -> Activations:
+        out = self._activations(into, tokens)
+        self._call("glu", product, into, tokens, kind, out)
         return out
 
     def route(self, logits: Tensor, router: Router, tokens: Items) -> Routes:
         bound, top_k = len(tokens.table), router.top_k
         pairs = Items(self._buffer("pairs", torch.int32, bound * top_k, 1), self._buffer("pairs count", torch.int32, 1))
-        starts = self._buffer("starts", torch.int32, router.weight.outputs + 1)
+        starts = self._buffer("starts", torch.int32, router.experts + 1)
         routes = Routes(self._buffer("shares", torch.float32, bound, top_k), pairs, starts)
         self._call("route", logits, router, tokens, routes)
         return routes
@@ -206,6 +256,8 @@ class CpuKernels:
 
     def experts_down(self, x: Activations, weight: Weight, routes: Routes) -> Tensor:
         product = self._buffer("product", torch.float32, *reversed(routes.shares.shape), weight.outputs)
+        if routes.others:
+            self.enqueue(partial(_clear, product))
         self._call("grouped", x, weight, routes, True, product)
         return product
 
@@ -216,7 +268,7 @@ class CpuKernels:
         state: State,
         batch: Batch,
         split: HeadSplit | None = None,
-        head: DraftHead = PLAIN_HEAD,
+        head: HeadExtras = PLAIN_HEAD,
     ) -> None:
         shape, vocab = (batch.shape.samples, ceil_div(lm_head.outputs, self._tile)), state.logits.shape[1]
         scores, tops, totals = (self._buffer(name, torch.float32, *shape) for name in ("scores", "tops", "totals"))
@@ -254,7 +306,7 @@ class CpuKernels:
         head_sizes = support.head_sizes
         fits = (
             head_sizes is not None
-            and max(head_sizes) <= self._constant("max_head_size")
+            and max(*head_sizes, sum(LATENT)) <= self._constant("max_head_size")
             and math.gcd(*head_sizes) % self._constant("head_size_multiple") == 0
             and support.max_experts <= self._constant("max_experts")
             and support.width_multiple % self._constant("width_multiple") == 0
@@ -287,7 +339,10 @@ class CpuKernels:
         return Activations(self._buffer("activations", torch.bfloat16, bound, into.inputs), scales)
 
 
-def _added(product: Tensor | None, update_scale: float) -> tuple[Tensor | None, int, int, float]:
-    """A product, its parts, their stride and its multiplier."""
-    parts, stride = (0, 0) if product is None else (len(product), product[0].numel())
-    return product, parts, stride, float(update_scale)
+def _clear(tensor: Tensor) -> None:
+    tensor.zero_()
+
+
+def _parts(product: Tensor | None) -> tuple[Tensor | None, int, int]:
+    """A product, its parts and their stride."""
+    return (None, 0, 0) if product is None else (product, len(product), product[0].numel())

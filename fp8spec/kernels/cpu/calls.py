@@ -9,12 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8spec.kernels.tensors import Activations, Attention, Batch, DraftHead, Items, Router, Routes, State, Weight
+from fp8spec.kernels.tensors import (
+    Activations,
+    Attention,
+    Batch,
+    DeltaRule,
+    HeadExtras,
+    Items,
+    Router,
+    Routes,
+    State,
+    Weight,
+)
 from fp8spec.layout import DraftPass
 
 _X86_ISAS = ("avx512", "avx_vnni", "avx512_vnni", "avx2")
-_RECORD_BYTES = 512  # sizeof(Call)
-_Bundle = Weight | Activations | Attention | Items | Router | Routes | DraftPass | DraftHead | Batch | State
+_RECORD_BYTES = 768  # sizeof(Call)
+_Bundle = (
+    Weight | Activations | Attention | DeltaRule | Items | Router | Routes | DraftPass | HeadExtras | Batch | State
+)
 
 
 def library_path(isa: str) -> str | None:
@@ -83,20 +96,25 @@ def _fields(v: _Bundle) -> tuple[Any, ...]:
             return v.values, v.scales
         case Attention():
             shape = v.heads, v.kv_heads, v.head_size, v.page_size
-            cache = v.cache[0], v.cache[1], v.cache.itemsize == 1, float(v.k_scale), float(v.v_scale)
+            cache = v.cache[0], v.cache[-1], v.cache.itemsize == 1, float(v.k_scale), float(v.v_scale)
             qk_norm = v.q_norm_weight, v.k_norm_weight, float(v.eps)
             scores = v.fp8_products, float(v.score_scale), v.key_balance, v.causal
-            return *shape, v.rotary, *cache, v.window, *qk_norm, *scores
+            return *shape, v.rotary, *cache, v.window, *qk_norm, *scores, v.v_norm, v.sinks, v.gated, v.rotary_key
+        case DeltaRule():
+            weights = v.taps, v.rates, v.time_bias, v.norm_weight, float(v.eps)
+            return v.key_heads, v.value_heads, *weights, v.states, v.held, v.pending, v.recent, v.channels, v.line
         case Items():
             return v.table, v.count
         case Router():
-            return v.weight, v.top_k, v.renormalize, v.recent
+            choice = v.choice_bias, v.groups, v.top_groups
+            return v.weight, v.top_k, v.renormalize, v.recent, *choice, v.share_scales, v.experts
         case Routes():
             return v.shares, v.pairs, v.starts, *v.shares.shape
         case DraftPass():
             return tuple(vars(v).values())
-        case DraftHead():
-            return *vars(v).values(), 0 if v.block_logits is None else v.block_logits.shape[2]
+        case HeadExtras():
+            width = 0 if v.block_logits is None else v.block_logits.shape[2]
+            return v.token_ids, v.block_logits, v.confidence_bias, float(v.cap), width
         case Batch():
             return v.shape.rows, v.draft, v.spans, v.tokens, v.samples
         case State():

@@ -9,38 +9,58 @@ the short rows, and deals their segments to several programs. Another takes the 
 
 On sm_90 an FP8 cache comes as int16, each a *pair* of features, because its loads from shared memory cannot transpose
 bytes. Even and odd features are multiplied apart, in float16, to which it widens FP8 in one instruction.
+
+A latent is both key and value. Its R rotary features follow it in the cache and in Q, and are multiplied apart.
 """
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
 
+from fp8spec.kernels.formats import E4M3FNUZ
 from fp8spec.kernels.reference.backend import PROBABILITY_SCALE
 from fp8spec.kernels.triton.columns import Item, Span
 from fp8spec.kernels.triton.numerics import (
     INF,
+    LOG2_E,
     divide,
     dynamic_scale,
     fp8_limit,
     largest_magnitude,
+    load_product,
+    sigmoid,
     store_input,
     to_fp8,
     widen,
 )
 
-KEYS = tl.constexpr(64)  # in a tile
-RUN = tl.constexpr(4)  # tiles in a run
+RUN = tl.constexpr(256)  # keys in a run
 SEGMENTS = tl.constexpr(32)
 SHORT = tl.constexpr(32)
 _EMPTY = tl.constexpr(-1e30)  # the maximum of no scores; finite, so that differences are never NaN
 _FN_PROBABILITY_SCALE = tl.constexpr(PROBABILITY_SCALE)
+_SLICE = tl.constexpr(128)  # features
 _HALF_PEAK = tl.constexpr(2.0**14)  # scaled to this peak, BF16 values down to 2**-31 of it are exact in float16
 
 
+def keys_in_tile(head_size: int) -> int:
+    """Wide heads would outgrow the registers, and gfx942's LDS."""
+    return 64 if head_size <= 128 else 32
+
+
+def probability_unit(cache: torch.dtype, fp8_products: bool) -> float:
+    """What `_round_probabilities` makes of 1, by the type in which `attend` is given the cache."""
+    if fp8_products:
+        return PROBABILITY_SCALE / (E4M3FNUZ.scale_factor if cache == E4M3FNUZ.dtype else 1)
+    return _HALF_PEAK.value if cache == torch.int16 else 1.0
+
+
 @triton.jit
-def _tiles_before(tile, segment):
-    """How many of the tiles below `tile` belong to a segment."""
-    return tile // (RUN * SEGMENTS) * RUN + tl.minimum(tl.maximum(tile % (RUN * SEGMENTS) - segment * RUN, 0), RUN)
+def _tiles_before(tile, segment, TILES: tl.constexpr):
+    """How many of the tiles below `tile` belong to a segment. A run has TILES."""
+    within = tile % (TILES * SEGMENTS) - segment * TILES
+    return tile // (TILES * SEGMENTS) * TILES + tl.minimum(tl.maximum(within, 0), TILES)
 
 
 @triton.jit
@@ -64,10 +84,9 @@ def _through_fp8(x):
 
 
 @triton.jit
-def _round_queries(q, scale, cache: tl.constexpr, FP8_PRODUCTS: tl.constexpr):
-    """Q in the type of the products, and what turns those into scores."""
+def _round_queries(q, peaks, scale, cache: tl.constexpr, FP8_PRODUCTS: tl.constexpr):
+    """Q in the type of the products, as its even features and its odd ones, and what turns products into scores."""
     wide = q.to(tl.float32)
-    peaks = largest_magnitude(wide, 1)[:, None]
     if FP8_PRODUCTS:
         q_scales = dynamic_scale(peaks, cache)
         q = to_fp8(divide(wide, q_scales), cache) if cache.is_fp8() else _through_fp8(divide(wide, q_scales))
@@ -77,7 +96,17 @@ def _round_queries(q, scale, cache: tl.constexpr, FP8_PRODUCTS: tl.constexpr):
         q_scales = tl.maximum(powers, 2.0**-64) * (1 / _HALF_PEAK)
         q = (wide * tl.div_rn(1.0, q_scales)).to(tl.float16)
         scale *= q_scales
-    return q, scale
+    return (q.reshape(q.shape[0], q.shape[1] // 2, 2).split() if cache == tl.int16 else (q, q)), scale
+
+
+@triton.jit
+def _score(queries, k, products):
+    q, odd_q = queries
+    if k.dtype == tl.int16:
+        k, odd_k = _widen_pairs(k.T)
+        return tl.dot(odd_q, odd_k, tl.dot(q, k, products))
+    else:
+        return tl.dot(q, widen(k.T, q.dtype), products)
 
 
 @triton.jit
@@ -114,8 +143,23 @@ def _widen_pairs(pairs):
 
 
 @triton.jit
+def _score_in_slices(unrounded, keys, products, D: tl.constexpr, FP8_PRODUCTS: tl.constexpr):
+    """On sm_90 every warp holds all of Q, which wide heads would spill. So it is read again for each tile."""
+    q_lines, q_peaks = unrounded
+    cache: tl.constexpr = keys.dtype.element_ty
+    ELEMENTS: tl.constexpr = _SLICE // 2 if cache == tl.int16 else _SLICE
+    for part in tl.range(D // ELEMENTS, num_stages=1):
+        q = tl.load(q_lines + part * _SLICE + tl.arange(0, _SLICE)[None, :])
+        queries, _ = _round_queries(q, q_peaks, 1.0, cache, FP8_PRODUCTS)
+        products = _score(queries, tl.load(keys + part * ELEMENTS + tl.arange(0, ELEMENTS)[None, :]), products)
+    return products
+
+
+@triton.jit
 def _segment(
     queries,
+    unrounded,
+    rotary_queries,
     scale,
     positions,
     cache,
@@ -123,6 +167,8 @@ def _segment(
     last,
     segment,
     PAGE_STRIDE: tl.constexpr,
+    LINE: tl.constexpr,
+    KEYS: tl.constexpr,
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -131,10 +177,12 @@ def _segment(
 ):
     """Softmax over one segment's keys from `lowest` to `last`: its maximum, its mass and its weighted values."""
     k_cache, v_cache, pages = cache
-    q, odd_q = queries
+    q, _ = queries
+    TILES: tl.constexpr = RUN // KEYS
     ROWS: tl.constexpr = q.shape[0]
-    D: tl.constexpr = q.shape[1]  # elements of a cached key
+    D: tl.constexpr = q.shape[1]  # elements of a cached value; a key has LINE
     PAIRS: tl.constexpr = k_cache.dtype.element_ty == tl.int16
+    SLICED: tl.constexpr = is_cuda() and D * (2 if PAIRS else 1) > _SLICE
     peak = tl.full((ROWS,), _EMPTY, tl.float32)
     acc = tl.full((ROWS, D), 0.0, tl.float32)
     odd_acc = acc
@@ -142,30 +190,35 @@ def _segment(
     NARROWEST: tl.constexpr = 8 if is_cuda() else 16
     mass = tl.full((ROWS, NARROWEST), 0.0, tl.float32)
     ones = tl.full((KEYS, NARROWEST), 1.0, tl.float32).to(q.dtype)
-    begin, end = _tiles_before(lowest // KEYS, segment), _tiles_before(last // KEYS + 1, segment)
+    begin, end = _tiles_before(lowest // KEYS, segment, TILES), _tiles_before(last // KEYS + 1, segment, TILES)
     for index in tl.range(begin, end, disable_licm=is_cuda()):  # on sm_90, hoisted addresses would spill
-        start = (index + (index // RUN * (SEGMENTS - 1) + segment) * RUN) * KEYS
+        start = (index + (index // TILES * (SEGMENTS - 1) + segment) * TILES) * KEYS
         keys = start + tl.arange(0, KEYS)
         # Past the end lie garbage page numbers and NaN, which no zero weight would hide: read the last key again.
         read = tl.minimum(tl.arange(0, KEYS), last - start)
+        if WINDOW:  # and so they do before the window
+            read = tl.maximum(read, lowest - start)
         if PAGE >= KEYS:
-            page = tl.load(pages + start // PAGE).to(tl.int64) * PAGE_STRIDE + start % PAGE * D
+            page = tl.load(pages + start // PAGE).to(tl.int64) * PAGE_STRIDE + start % PAGE * LINE
         else:
             page = tl.load(pages + start // PAGE + read // PAGE).to(tl.int64)[:, None] * PAGE_STRIDE
             read &= PAGE - 1
-        offsets = read[:, None] * D + tl.arange(0, D)[None, :]
+        offsets = read[:, None] * LINE + tl.arange(0, D)[None, :]
         k = tl.load(k_cache + page + offsets, cache_modifier=CACHE)
         if not PAIRS:
-            v = tl.load(v_cache + page + offsets, cache_modifier=CACHE)
+            v = k if LINE > D else tl.load(v_cache + page + offsets, cache_modifier=CACHE)
 
         seen = keys[None, :] <= (positions if CAUSAL else tl.maximum(positions, last))[:, None]
         if WINDOW:
             seen &= keys[None, :] > positions[:, None] - WINDOW
-        if PAIRS:
-            k, odd_k = _widen_pairs(k.T)
-            products = tl.dot(odd_q, odd_k, tl.dot(q, k))
+        products = tl.full((ROWS, KEYS), 0.0, tl.float32)
+        if SLICED:
+            products = _score_in_slices(unrounded, k_cache + page + read[:, None] * LINE, products, D, FP8_PRODUCTS)
         else:
-            products = tl.dot(q, widen(k.T, q.dtype))
+            products = _score(queries, k, products)
+        if LINE > D:
+            rotary = read[:, None] * LINE + D + tl.arange(0, LINE - D)[None, :]
+            products = _score(rotary_queries, tl.load(k_cache + page + rotary, cache_modifier=CACHE), products)
         scores = tl.where(seen, products * scale, -INF)
         # A whole-number maximum makes every rescaling a power of two.
         higher = tl.maximum(peak, tl.ceil(tl.max(scores, 1)))
@@ -205,6 +258,8 @@ def attend(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     D: tl.constexpr,
+    R: tl.constexpr,
+    KEYS: tl.constexpr,
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,
     FP8_PRODUCTS: tl.constexpr,
@@ -232,17 +287,25 @@ def attend(
     first, start, pairs = tl.load(span + Span.FIRST), tl.load(span + Span.START), tl.load(span + Span.COUNT) * GROUP
     offset = tl.where(block < 0, 0, (block - start * GROUP + ROWS - 1) // ROWS * ROWS)
     last = first + ((tl.minimum(offset + ROWS, pairs) if CAUSAL else pairs) - 1) // GROUP
-    if (offset >= pairs) | ((block >= 0) & (offset == 0)) | (tl.program_id(1) * (RUN * KEYS) > last):
+    if (offset >= pairs) | ((block >= 0) & (offset == 0)) | (tl.program_id(1) * RUN > last):
         return
     if _is_short(span, edge) != (takes_short != 0):
         return
 
     pair = tl.minimum(offset + tl.arange(0, ROWS), pairs - 1)
     token, head, d = pair // GROUP, kv_head * GROUP + pair % GROUP, tl.arange(0, D)[None, :]
-    own_q = tl.load(q + start.to(tl.int64) * (HEADS * D) + ((token * HEADS + head)[:, None] * D + d))
-    own_q, scale = _round_queries(own_q, scale, k_cache.dtype.element_ty, FP8_PRODUCTS)
-    queries = own_q.reshape(ROWS, D // 2, 2).split() if PAIRS else (own_q, own_q)  # even features, and odd ones
-    HEAD_STRIDE: tl.constexpr = PAGE * D // 2 if PAIRS else PAGE * D
+    q += start.to(tl.int64) * (HEADS * (D + R))
+    lines = (token * HEADS + head)[:, None] * (D + R)
+    own_q = tl.load(q + (lines + d))
+    rotary_q = tl.load(q + (lines + D + tl.arange(0, R)[None, :])) if R else own_q
+    q_peaks = largest_magnitude(own_q.to(tl.float32), 1)[:, None]
+    if R:
+        q_peaks = tl.maximum(q_peaks, largest_magnitude(rotary_q.to(tl.float32), 1)[:, None])
+    rotary, _ = _round_queries(rotary_q, q_peaks, scale, k_cache.dtype.element_ty, FP8_PRODUCTS)
+    queries, scale = _round_queries(own_q, q_peaks, scale, k_cache.dtype.element_ty, FP8_PRODUCTS)
+    unrounded = q + lines, q_peaks
+    LINE: tl.constexpr = (D + R) // 2 if PAIRS else D + R
+    HEAD_STRIDE: tl.constexpr = PAGE * LINE
     k_cache += kv_head * HEAD_STRIDE
     v_cache += kv_head * HEAD_STRIDE
     pages += tl.load(span + Span.SLOT) * pages_stride
@@ -250,11 +313,27 @@ def attend(
     STRIDE: tl.constexpr = KV_HEADS * HEAD_STRIDE
     at = first + token
     cache = k_cache, v_cache, pages
-    segments, inside = tl.minimum(last // (RUN * KEYS) + 1, SEGMENTS), offset + tl.arange(0, ROWS) < pairs
+    segments, inside = tl.minimum(last // RUN + 1, SEGMENTS), offset + tl.arange(0, ROWS) < pairs
     if SPLIT:
         for own in tl.range(tl.program_id(1), segments, tl.num_programs(1), disable_licm=True):
             peak, mass, acc = _segment(
-                queries, scale, at, cache, lowest, last, own, STRIDE, PAGE, WINDOW, CAUSAL, FP8_PRODUCTS, CACHE
+                queries,
+                unrounded,
+                rotary,
+                scale,
+                at,
+                cache,
+                lowest,
+                last,
+                own,
+                STRIDE,
+                LINE,
+                KEYS,
+                PAGE,
+                WINDOW,
+                CAUSAL,
+                FP8_PRODUCTS,
+                CACHE,
             )
             base = (start.to(tl.int64) * SEGMENTS + own) * HEADS
             _store(peaks, masses, sums, base, token * (SEGMENTS * HEADS) + head, inside, peak, mass, acc)
@@ -263,7 +342,23 @@ def attend(
         mass, acc = tl.full((ROWS,), 0.0, tl.float32), tl.full((ROWS, D), 0.0, tl.float32)
         for segment in range(segments):
             other_peak, other_mass, other_acc = _segment(
-                queries, scale, at, cache, lowest, last, segment, STRIDE, PAGE, WINDOW, CAUSAL, FP8_PRODUCTS, CACHE
+                queries,
+                unrounded,
+                rotary,
+                scale,
+                at,
+                cache,
+                lowest,
+                last,
+                segment,
+                STRIDE,
+                LINE,
+                KEYS,
+                PAGE,
+                WINDOW,
+                CAUSAL,
+                FP8_PRODUCTS,
+                CACHE,
             )
             peak, mass, acc = _merge(peak, mass, acc, other_peak, other_mass, other_acc)
         _store(peaks, masses, sums, (start.to(tl.int64) + whole) * HEADS, token * HEADS + head, inside, peak, mass, acc)
@@ -277,7 +372,7 @@ def _store(peaks, masses, sums, base, place, inside, peak, mass, acc):
     tl.store(sums + base * D + (place[:, None] * D + tl.arange(0, D)[None, :]), acc, mask=inside[:, None])
 
 
-@triton.jit(do_not_specialize=["edge", "whole"])
+@triton.jit(do_not_specialize=["edge", "whole", "parts", "bound"])
 def merge(
     peaks,
     masses,
@@ -290,6 +385,13 @@ def merge(
     whole,
     out,
     mean,
+    sinks,
+    unit,
+    product,
+    parts,
+    bound,
+    MOST_PARTS: tl.constexpr,
+    QKV: tl.constexpr,
     HEADS: tl.constexpr,
     D: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -299,7 +401,8 @@ def merge(
 ):
     """Merge one token's segments and round it for the next product, whose scale may span all the heads.
 
-    `whole` is -1 if every token was split.
+    A program takes BLOCK heads, which is all of them if there is a scale. `whole` is -1 if every token was split.
+    `unit` is what a probability of 1 counts for in the masses. The gates are the end of a `product` that is QKV wide.
     """
     line = tl.program_id(0)
     if line >= tl.load(count):
@@ -310,9 +413,9 @@ def merge(
     else:
         last = tl.load(span + Span.FIRST) + tl.load(span + Span.COUNT) - 1
     split = (whole < 0) | _is_short(span, edge)
-    live = tl.where(split, tl.minimum(last // (RUN * KEYS) + 1, SEGMENTS), 1)
+    live = tl.where(split, tl.minimum(last // RUN + 1, SEGMENTS), 1)
     start = tl.where(split, line * SEGMENTS, whole + line).to(tl.int64)
-    head = tl.arange(0, BLOCK)
+    head = tl.arange(0, BLOCK) if BLOCK >= HEADS else tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     offsets = head[:, None] * D + tl.arange(0, D)[None, :]
     peak = tl.full((BLOCK,), _EMPTY, tl.float32)
     mass, acc = tl.full((BLOCK,), 0.0, tl.float32), tl.full((BLOCK, D), 0.0, tl.float32)
@@ -325,5 +428,10 @@ def merge(
             other_mass = tl.load(masses + base + head, mask=present, other=0.0)
             other_acc = tl.load(sums + base * D + offsets, mask=present[:, None], other=0.0)
             peak, mass, acc = _merge(peak, mass, acc, other_peak, other_mass, other_acc)
+    if sinks is not None:
+        mass += unit * tl.exp2(tl.load(sinks + head, mask=head < HEADS, other=0.0) * LOG2_E - peak)
     x = acc * (v_scale / tl.where(head < HEADS, mass, 1.0))[:, None]
+    if product is not None:
+        gates = product + (QKV - HEADS * D)
+        x *= sigmoid(load_product(gates, parts, bound, line, offsets, (head < HEADS)[:, None], QKV, MOST_PARTS))
     store_input(x, offsets, (head < HEADS)[:, None], line, out, mean, HEADS * D, X_BLOCKS, ROTATE)

@@ -4,12 +4,39 @@
 import triton
 import triton.language as tl
 
+from fp8spec.kernels.reference.backend import LEAST_TOTAL
+from fp8spec.kernels.support import MAX_EXPERTS
 from fp8spec.kernels.triton.columns import Item
 from fp8spec.kernels.triton.gemm import K_TILE_BYTES, STRIP, elements, locate, multiply, round_up
-from fp8spec.kernels.triton.numerics import INF, load_product
+from fp8spec.kernels.triton.numerics import INF, sigmoid, sum_parts, winner
 
 _TAKEN = tl.constexpr(-(2**31) + 1)  # below the key of any score
+_LEAST_TOTAL = tl.constexpr(LEAST_TOTAL)
+_BEYOND = tl.constexpr(MAX_EXPERTS)  # no expert has this number
 _SWEEP = tl.constexpr(4096)  # pairs that `sort_pairs` looks at in one step
+
+
+@triton.jit
+def _best(values, inside, owners, COUNT: tl.constexpr):
+    """The place, up to COUNT, of each value's owner among the owners of the largest. Ties go to the lower owner."""
+    bits = values.to(tl.int32, bitcast=True)  # as whole numbers, even NaN has a place in their order
+    keys = tl.where(inside, tl.maximum(tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _TAKEN + 1), _TAKEN)
+    places = tl.full(values.shape, COUNT, tl.int32)
+    for place in range(COUNT):
+        best = owners == winner(keys, owners, 0)[1]
+        places, keys = tl.where(best, place, places), tl.where(best, _TAKEN, keys)
+    return places
+
+
+@triton.jit
+def _in_best_groups(ranked, expert, EXPERTS: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr):
+    group = expert // (EXPERTS // GROUPS)
+    worth = tl.full(ranked.shape, 0.0, tl.float32)
+    for each in range(GROUPS):
+        own = tl.where(group == each, ranked, -INF)
+        best, first = winner(own, expert, 0)
+        worth = tl.where(group == each, best + tl.max(tl.where(expert == first, -INF, own)), worth)
+    return _best(worth, expert < EXPERTS, group, TOP_GROUPS) < TOP_GROUPS
 
 
 @triton.jit(do_not_specialize=["parts", "bound"])
@@ -22,11 +49,16 @@ def choose(
     shares,
     chosen,
     recent,
+    choice_bias,
+    share_scales,
     MOST_PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
     EXPERTS: tl.constexpr,
     BLOCK: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
 ):
     """A program takes one token, and writes the expert and the share of each of its pairs."""
     line = tl.program_id(0)
@@ -34,24 +66,30 @@ def choose(
         return
     expert = tl.arange(0, BLOCK)
     inside = expert < EXPERTS
-    scores = load_product(product, parts, bound, line, expert, inside, EXPERTS, MOST_PARTS)
-    # A BF16 score leaves its low bits free for the expert, so keys never tie, and even NaN has a place in their order.
-    bits = scores.to(tl.int32, bitcast=True)
-    keys = tl.where(inside, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits) - expert, _TAKEN)
-    places = tl.full((BLOCK,), TOP_K, tl.int32)
-    for place in range(TOP_K):
-        best = keys == tl.max(keys)
-        places, keys = tl.where(best, place, places), tl.where(best, _TAKEN, keys)
+    logits = sum_parts(product, parts, bound, line, expert, inside, WIDTH, MOST_PARTS)
+    if choice_bias is None:
+        ranked = tl.where(inside, logits, -INF)
+        scores = tl.exp(ranked - tl.max(ranked))
+        total = tl.sum(scores)
+    else:
+        scores = sigmoid(logits)
+        ranked = scores + tl.load(choice_bias + expert, mask=inside, other=0.0)
+        total = 1 + 0 * tl.sum(logits)  # a NaN must show in the shares, whether or not its expert is chosen
+    if GROUPS > 1:
+        inside = _in_best_groups(ranked, expert, EXPERTS, GROUPS, TOP_GROUPS)
+    places = _best(ranked, inside, expert, TOP_K)
     taken = places < TOP_K
 
-    scores = tl.where(inside, scores, -INF)
-    weights = tl.exp(scores - tl.max(scores))
-    total = tl.sum(weights * taken.to(tl.float32) if RENORMALIZE else weights)  # `where` would hide a NaN
-    tl.store(shares + line * TOP_K + places, weights / total, mask=taken)
-    tl.store(chosen + line * TOP_K + places, expert.to(tl.uint8), mask=taken)
+    if RENORMALIZE:
+        total = tl.sum(tl.where(taken, scores, 0.0)) + _LEAST_TOTAL + 0 * total
+    scores /= total
+    if share_scales is not None:
+        scores *= tl.load(share_scales + expert, mask=inside, other=0.0)
+    tl.store(shares + line * TOP_K + places, scores, mask=taken)
+    tl.store(chosen + line * TOP_K + places, expert.to(tl.int16), mask=taken)
     if recent is not None:
         token = tl.load(items + line * Item.WIDTH + Item.SOURCE)
-        tl.store(recent + token * TOP_K + places, expert.to(tl.uint8), mask=taken)
+        tl.store(recent + token * TOP_K + places, expert.to(tl.int16), mask=taken)
 
 
 @triton.jit
@@ -59,7 +97,7 @@ def _sweep(chosen, first, live):
     """Some pairs, and their experts. A dead pair's is beyond all others."""
     pairs = first + tl.arange(0, _SWEEP)
     experts = tl.load(chosen + pairs, mask=pairs < (live + 15) // 16 * 16)  # the host pads it, so that loads are wide
-    return pairs, tl.where(pairs < live, experts.to(tl.int32), 256)
+    return pairs, tl.where(pairs < live, experts.to(tl.int32), _BEYOND)
 
 
 @triton.jit
@@ -120,15 +158,17 @@ def grouped(
         return
     row_tile, tile, part = locate(row_tiles, COLUMN_TILES, 1, XCDS)
     # One sum counts the experts before this tile's own, in its low bits, and their tiles above.
-    before = tl.sum(tl.where(tl.cumsum(tiles) <= row_tile, tiles * 256 + 1, 0))
-    expert = before % 256
-    places = tl.load(starts + expert) + (row_tile - before // 256) * ROWS + tl.arange(0, ROWS)
+    before = tl.sum(tl.where(tl.cumsum(tiles) <= row_tile, tiles * _BEYOND + 1, 0))
+    expert = before % _BEYOND
+    places = tl.load(starts + expert) + (row_tile - before // _BEYOND) * ROWS + tl.arange(0, ROWS)
     end = tl.load(starts + expert + 1)
     pairs = tl.load(table + tl.minimum(places, end - 1))
 
     w += expert.to(tl.int64) * SIZE
     if w_scales is not None:
         w_scales += expert * N
+    if bias is not None:
+        bias += expert * N
     lines = (pairs // TOP_K if shares is None else pairs).to(tl.int64)
     total = multiply(
         x,

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from fp8spec.kernels.triton.columns import Fault, Item, Noise, Row, Sampling, Slot
 from fp8spec.kernels.triton.gemm import locate, multiply, round_up
-from fp8spec.kernels.triton.numerics import INF, LOG2_E, NO_TOKEN, load_product, perturb, uniform, winner
+from fp8spec.kernels.triton.numerics import INF, LOG2_E, NO_TOKEN, load_product, perturb, sigmoid, uniform, winner
 
 COLUMNS = tl.constexpr(128)  # tokens in a tile
 _UNIT = tl.constexpr(2.0**23)  # a tile's mass is summed in whole numbers, where order cannot matter
@@ -36,6 +36,7 @@ def head(
     bound,
     MOST_PARTS: tl.constexpr,
     VOCAB: tl.constexpr,
+    CAP: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     BLOCKS: tl.constexpr,
@@ -81,6 +82,8 @@ def head(
         CACHE,
     )
 
+    if CAP > 0:  # a logit that is not finite must stay so
+        raw = (2 * sigmoid(raw * (2 / CAP)) - 1) * CAP + 0 * raw
     columns = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     tokens = first + columns
     if token_ids is not None:

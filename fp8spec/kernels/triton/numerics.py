@@ -133,14 +133,36 @@ def store_input(x, offsets, inside, line, out, mean, WIDTH: tl.constexpr, X_BLOC
 
 
 @triton.jit
-def load_product(product, parts, bound, line, offsets, inside, WIDTH: tl.constexpr, MOST_PARTS: tl.constexpr):
-    """One line of a product's value. Absent parts are masked, so that all the loads are in flight at once."""
+def sum_parts(product, parts, bound, line, offsets, inside, WIDTH: tl.constexpr, MOST_PARTS: tl.constexpr):
+    """One line of a gating product's value. Absent parts are masked, so that all the loads are in flight at once."""
     start = product + line.to(tl.int64) * WIDTH
     total = tl.load(start + offsets, mask=inside, other=0.0).to(tl.float32)
     for part in tl.static_range(1, MOST_PARTS):
         start += bound.to(tl.int64) * WIDTH
         total += tl.load(start + offsets, mask=tl.where(part < parts, inside, False), other=0.0).to(tl.float32)
-    return total.to(tl.bfloat16).to(tl.float32)
+    return total
+
+
+@triton.jit
+def load_product(product, parts, bound, line, offsets, inside, WIDTH: tl.constexpr, MOST_PARTS: tl.constexpr):
+    """The same of any other product, which is rounded."""
+    return sum_parts(product, parts, bound, line, offsets, inside, WIDTH, MOST_PARTS).to(tl.bfloat16).to(tl.float32)
+
+
+@triton.jit
+def sigmoid(x):
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def silu(x):
+    return x / (1 + tl.exp(-x))
+
+
+@triton.jit
+def unit_rms(x, eps, WIDTH: tl.constexpr):
+    """Along the last axis, which holds zeros beyond WIDTH."""
+    return x * tl.rsqrt(tl.sum(x * x, len(x.shape) - 1, keep_dims=True) / WIDTH + eps)
 
 
 @triton.jit

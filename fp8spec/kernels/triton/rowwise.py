@@ -4,12 +4,19 @@
 No batch size reaches the compiler, so every batch runs the same code and sums in the same order.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
-from fp8spec.kernels.triton.columns import Item, Slot
+from fp8spec.kernels import tensors
+from fp8spec.kernels.triton.columns import Item
 from fp8spec.kernels.triton.gemm import K_TILE_BYTES, PIECE_BYTES, STRIP, elements, round_up
-from fp8spec.kernels.triton.numerics import INF, fp8_limit, hadamard, load_product, store_input, to_fp8
+from fp8spec.kernels.triton.numerics import load_product, sigmoid, silu, store_input, sum_parts, unit_rms
+
+_SILU, _GELU = tl.constexpr(int(tensors.Glu.SILU)), tl.constexpr(int(tensors.Glu.GELU))
+_CLAMP, _CLAMPED_SLOPE = tl.constexpr(tensors.CLAMP), tl.constexpr(tensors.CLAMPED_SLOPE)
+_GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))  # (1 + tanh(x)) / 2 is sigmoid(2x)
 
 
 @triton.jit
@@ -67,16 +74,11 @@ def norm(
             tl.debug_barrier()  # several threads may read an element that one of them writes
             tl.store(residual + i, x, mask=inside)
     if norm_weight is not None:
-        x = _unit_rms(x, eps, WIDTH) * weights
+        x = unit_rms(x, eps, WIDTH) * weights
     store_input(x, i, inside, line, out, mean, WIDTH, X_BLOCKS, ROTATE)
 
 
-@triton.jit
-def _unit_rms(x, eps, WIDTH: tl.constexpr):
-    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
-
-
-@triton.jit(do_not_specialize=["parts", "bound"])
+@triton.jit(do_not_specialize=["parts", "bound", "gate_parts", "gate_bound"])
 def place(
     out,
     out_stride,
@@ -89,7 +91,13 @@ def place(
     product,
     parts,
     bound,
+    gate_product,
+    gate_parts,
+    gate_bound,
+    scale,
     MOST_PARTS: tl.constexpr,
+    GATE_MOST_PARTS: tl.constexpr,
+    GATES: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     READ: tl.constexpr,
@@ -105,12 +113,16 @@ def place(
     x = tl.full((BLOCK,), 0.0, tl.float32)
     if source is not None:
         x = tl.load(source + taken.to(tl.int64) * WIDTH + i, mask=inside, other=0.0)
+    if gate_product is not None:
+        update_scale *= sigmoid(
+            sum_parts(gate_product, gate_parts, gate_bound, taken, GATES - 1, line >= 0, GATES, GATE_MOST_PARTS)
+        )
     if product is not None:
         x += load_product(product, parts, bound, taken, i, inside, WIDTH, MOST_PARTS) * update_scale
     if norm_weight is not None:
-        x = _unit_rms(x, eps, WIDTH) * tl.load(norm_weight + i, mask=inside, other=0.0)
+        x = unit_rms(x, eps, WIDTH) * tl.load(norm_weight + i, mask=inside, other=0.0)
     tl.debug_barrier()  # `out` may be `source`
-    tl.store(out + given.to(tl.int64) * out_stride + i, x, mask=inside)
+    tl.store(out + given.to(tl.int64) * out_stride + i, x * scale, mask=inside)
 
 
 @triton.jit(do_not_specialize=["parts", "bound"])
@@ -134,6 +146,7 @@ def gate(
     BLOCK: tl.constexpr,
     X_BLOCKS: tl.constexpr,
     ROTATE: tl.constexpr,
+    KIND: tl.constexpr,
 ):
     line = tl.program_id(0)
     if line >= tl.load(count):
@@ -142,102 +155,11 @@ def gate(
     inside = i < WIDTH
     x = load_product(product, parts, bound, line, i, inside, 2 * WIDTH, MOST_PARTS)
     up = load_product(product + WIDTH, parts, bound, line, i, inside, 2 * WIDTH, MOST_PARTS)
-    store_input(x / (1 + tl.exp(-x)) * up, i, inside, line, out, mean, WIDTH, X_BLOCKS, ROTATE)
-
-
-@triton.jit(do_not_specialize=["parts", "bound"])
-def rope(
-    items,
-    count,
-    product,
-    parts,
-    bound,
-    q,
-    k_cache,
-    v_cache,
-    pages,
-    pages_stride,
-    slots,
-    rotary,
-    q_norm_weight,
-    k_norm_weight,
-    key_balance,
-    eps,
-    k_scale,
-    v_scale,
-    MOST_PARTS: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    D: tl.constexpr,
-    PAGE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    DRAFT: tl.constexpr,
-):
-    """A program takes BLOCK heads of one token, whether they are of Q, K or V."""
-    WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * D
-    HALF: tl.constexpr = D // 2
-    line = tl.program_id(0)
-    if line >= tl.load(count):
-        return
-    slot = tl.load(items + line * Item.WIDTH + Item.SLOT)
-    position = tl.load(items + line * Item.WIDTH + Item.POSITION)
-    head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    i = tl.arange(0, HALF)[None, :]
-    inside, is_q, is_v = head < HEADS + 2 * KV_HEADS, head < HEADS, head >= HEADS + KV_HEADS
-    a = load_product(product, parts, bound, line, head * D + i, inside, WIDTH, MOST_PARTS)
-    b = load_product(product, parts, bound, line, head * D + HALF + i, inside, WIDTH, MOST_PARTS)
-
-    x, y = a, b
-    if q_norm_weight is not None:
-        factor = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / D + eps)
-        x = a * factor * tl.where(is_q, tl.load(q_norm_weight + i), tl.load(k_norm_weight + i))
-        y = b * factor * tl.where(is_q, tl.load(q_norm_weight + HALF + i), tl.load(k_norm_weight + HALF + i))
-    cos, sin = tl.load(rotary + position * D + i), tl.load(rotary + position * D + HALF + i)
-    x, y = x * cos - y * sin, y * cos + x * sin
-    if key_balance is not None:
-        factors = key_balance + tl.where(is_q, head // (HEADS // KV_HEADS), (head - HEADS) % KV_HEADS) * D + i
-        x, y = _balance(x, tl.load(factors), is_q), _balance(y, tl.load(factors + HALF), is_q)
-        x, y = hadamard(tl.join(x, y).permute(0, 2, 1)).permute(0, 2, 1).split()
-    a, b = tl.where(is_v, a, x), tl.where(is_v, b, y)
-    q += line.to(tl.int64) * (HEADS * D)
-    tl.store(q + head * D + i, a.to(tl.bfloat16), mask=is_q)
-    tl.store(q + head * D + HALF + i, b.to(tl.bfloat16), mask=is_q)
-    if (tl.program_id(1) + 1) * BLOCK <= HEADS:
-        return
-
-    dtype: tl.constexpr = k_cache.dtype.element_ty
-    scale = tl.where(is_v, v_scale, k_scale)
-    a, b = tl.div_rn(a, scale), tl.div_rn(b, scale)
-    cached = inside & ~is_q
-    if not DRAFT:
-        counters = slots + slot * Slot.WIDTH
-        _tally(counters + Slot.FAULTS, cached & ~(tl.abs(a) < INF), cached & ~(tl.abs(b) < INF))
-        if dtype.is_fp8():
-            limit: tl.constexpr = fp8_limit(dtype)
-            _tally(counters + Slot.CLIPPED, cached & (tl.abs(a) > limit), cached & (tl.abs(b) > limit))
-    if dtype.is_fp8():
-        a, b = to_fp8(a, dtype), to_fp8(b, dtype)
-    else:
-        a, b = a.to(dtype), b.to(dtype)
-    page = tl.load(pages + slot * pages_stride + position // PAGE)
-    start = page.to(tl.int64) * (KV_HEADS * PAGE * D) + position % PAGE * D
-    keys = k_cache + start + ((head - HEADS) * (PAGE * D) + i)
-    values = v_cache + start + ((head - HEADS - KV_HEADS) * (PAGE * D) + i)
-    tl.store(keys, a, mask=cached & ~is_v)
-    tl.store(keys + HALF, b, mask=cached & ~is_v)
-    tl.store(values, a, mask=cached & is_v)
-    tl.store(values + HALF, b, mask=cached & is_v)
-
-
-@triton.jit
-def _balance(x, factors, is_q):
-    """Q loses what K gains, so their product stays."""
-    return tl.where(is_q, tl.div_rn(x, factors), x * factors)
-
-
-@triton.jit
-def _tally(counter, a, b):
-    """Many tokens share a slot's counter. Whole numbers add up alike in any order."""
-    found = tl.sum(a.to(tl.int32) + b.to(tl.int32))
-    if found > 0:
-        tl.atomic_add(counter, found, sem="relaxed")
+    if KIND == _SILU:
+        x = silu(x) * up
+    elif KIND == _GELU:
+        x = x * sigmoid((x + 0.044715 * x * x * x) * _GELU_SLOPE) * up
+    else:  # a minimum would hide NaN
+        x = tl.where(x > _CLAMP, _CLAMP, x)
+        x = x * sigmoid(x * _CLAMPED_SLOPE) * (tl.clamp(up, -_CLAMP, _CLAMP, propagate_nan=tl.PropagateNan.ALL) + 1)
+    store_input(x, i, inside, line, out, mean, WIDTH, X_BLOCKS, ROTATE)

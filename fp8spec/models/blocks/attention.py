@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fp8spec.errors import Fp8SpecError
 from fp8spec.kernels.protocol import Kernels
-from fp8spec.kernels.tensors import Activations, Attention, Batch, Items, State, Weight
-from fp8spec.models.blocks.base import BlockLoader, MatrixSpec
+from fp8spec.kernels.tensors import Activations, Attention, Items, Weight
+from fp8spec.models.blocks.base import BlockLoader, MatrixSpec, Pass, own, rows_of, size_of
 from fp8spec.models.rope import Rope
 
 
@@ -21,18 +21,28 @@ class SelfAttention:
     qkv: Weight
     attention: Attention
     out: Weight
+    norm_across_heads: bool
+    keeps_window: bool
 
-    def run(self, kernels: Kernels, residual: Tensor, update: Tensor | None, state: State, batch: Batch) -> Tensor:
-        q = self.write_cache(kernels, residual, update, state, batch)
-        x = kernels.attend(q, self.attention, state, batch, into=self.out)
-        return kernels.linear(x, self.out, batch.tokens)
+    @property
+    def matrices(self) -> dict[str, Weight]:
+        return {"qkv": self.qkv, "out": self.out}
 
-    def write_cache(
-        self, kernels: Kernels, residual: Tensor, update: Tensor | None, state: State, batch: Batch
-    ) -> Tensor:
-        """Store the tokens' K and V, and return their Q."""
-        qkv = kernels.linear(self.normed(kernels, residual, update, batch.tokens), self.qkv, batch.tokens)
-        return kernels.rope(qkv, self.attention, state, batch)
+    def run(self, run: Pass, residual: Tensor, update: Tensor | None) -> Tensor:
+        if self.keeps_window and run.state.window_pages is not None:
+            run = replace(run, state=replace(run.state, pages=run.state.window_pages))
+        q, qkv = self.write_cache(run, residual, update)
+        x = run.kernels.attend(q, self.attention, run.state, run.batch, self.out, qkv)
+        return run.sum(run.kernels.linear(x, self.out, run.tokens))
+
+    def write_cache(self, run: Pass, residual: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Store the tokens' K and V. Returns their Q, and the product that all three came from."""
+        kernels, squares = run.kernels, None
+        qkv = kernels.linear(self.normed(kernels, residual, update, run.tokens), self.qkv, run.tokens)
+        if self.norm_across_heads:
+            squares = kernels.mean_squares(qkv, self.attention, run.tokens)
+            squares = run.ranks.gather(squares[0]) if run.ranks else squares
+        return kernels.rope(qkv, self.attention, run.state, run.batch, squares), qkv
 
     def normed(self, kernels: Kernels, residual: Tensor, update: Tensor | None, tokens: Items) -> Activations:
         return kernels.add_rms_norm(
@@ -56,15 +66,23 @@ class AttentionSpec:
     softmax_scale: float | None = None  # None for head_size ** -0.5
     causal: bool = True
     paired: bool = False  # Q, K and V read two states side by side, as in EAGLE's first layer
+    norm_across_heads: bool = False  # the QK norm takes all heads together, with a gain for each feature of each
+    v_norm: bool = False
+    k_is_v: bool = False  # there is no v_proj: V starts from what k_proj gives
+    gated: bool = False  # each head of q_proj has a second half, which gates the head's result
+    sinks: bool = False
 
     @staticmethod
-    def from_config(config: Any, index: int) -> "AttentionSpec":
-        """Llama's attention in layer `index`, with a sliding window if the family's config class has that option."""
-        heads = config.num_attention_heads
-        kv_heads = config.num_key_value_heads
+    def from_config(
+        config: Any, index: int, partial_rope: bool = False, rope_by_type: bool = False, full: bool = False
+    ) -> "AttentionSpec":
+        """Llama's attention in layer `index`. Unless `full`, it has any window that the config's class can state."""
+        heads = size_of(config, "num_attention_heads")
+        kv_heads = size_of(config, "num_key_value_heads")
         if heads % kv_heads:
             raise Fp8SpecError(f"{heads} attention heads cannot share {kv_heads} KV heads equally")
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        stated = getattr(config, "head_dim", None) is not None
+        head_size = size_of(config, "head_dim") if stated else config.hidden_size // heads
         biased = bool(getattr(config, "attention_bias", False))
         return AttentionSpec(
             prefix=f"model.layers.{index}",
@@ -73,14 +91,15 @@ class AttentionSpec:
             heads=heads,
             kv_heads=kv_heads,
             head_size=head_size,
-            rope=Rope.from_config(config, head_size),
-            window=_window(config, index),
+            rope=Rope.from_config(config, head_size, partial_rope, config.layer_types[index] if rope_by_type else None),
+            window=0 if full else _window(config, index),
             qkv_bias=biased,
             out_bias=biased,
         )
 
     @property
     def kv_modules(self) -> tuple[str, str]:
+        """Under whose names a checkpoint stores the scales of K and V."""
         return f"{self.prefix}.self_attn.k_proj", f"{self.prefix}.self_attn.v_proj"
 
     @property
@@ -88,17 +107,25 @@ class AttentionSpec:
         q_width = self.heads * self.head_size
         kv_width = self.kv_heads * self.head_size
         inputs = 2 * self.hidden if self.paired else self.hidden
-        qkv = {f"{self.prefix}.self_attn.q_proj": (q_width, inputs)}
-        qkv |= dict.fromkeys(self.kv_modules, (kv_width, inputs))
+        qkv = {f"{self.prefix}.self_attn.q_proj": (q_width * (1 + self.gated), inputs)}
+        qkv |= dict.fromkeys(self.kv_modules[: 2 - self.k_is_v], (kv_width, inputs))
+        rows = self._rows if self.gated or self.k_is_v or self.rope.reorders else None
         out = {f"{self.prefix}.self_attn.o_proj": (self.hidden, q_width)}
         return {
-            "qkv": MatrixSpec((qkv,), divided="outputs", biased=self.qkv_bias),
-            "out": MatrixSpec((out,), divided="inputs", biased=self.out_bias),
+            "qkv": MatrixSpec((qkv,), "outputs", self.qkv_bias, rows=rows, repeated=kv_width * self.k_is_v),
+            "out": MatrixSpec((out,), "inputs", self.out_bias),
         }
 
     @property
     def cached_values(self) -> int:
         return 2 * self.kv_heads * self.head_size
+
+    @property
+    def widest(self) -> int:
+        return self.matrices["qkv"].outputs
+
+    def slot_bytes(self, dtype: torch.dtype) -> int:
+        return 0
 
     def shard(self, ranks: int) -> Self:
         """With fewer KV heads than ranks, several ranks hold the same one."""
@@ -112,14 +139,18 @@ class AttentionSpec:
         return None
 
     def other_bytes(self, dtype: torch.dtype) -> int:
-        return self.hidden * torch.float32.itemsize
+        gains = (self.heads + self.kv_heads if self.norm_across_heads else 2 * self.qk_norm) * self.head_size
+        return (self.hidden + gains + self.heads * self.sinks) * torch.float32.itemsize
 
     def load(self, loader: BlockLoader, cache: Tensor, kv_scales: tuple[float, float]) -> SelfAttention:
         shard = self.shard(loader.ranks)
-        q_norm_weight = k_norm_weight = None
+        q_norm_weight = k_norm_weight = sinks = None
         if self.qk_norm:
-            q_norm_weight = loader.vector(f"{self.prefix}.self_attn.q_norm.weight", self.head_size)
-            k_norm_weight = loader.vector(f"{self.prefix}.self_attn.k_norm.weight", self.head_size)
+            q_norm_weight = self._norm_weight(loader, "q_norm", self.heads)
+            k_norm_weight = self._norm_weight(loader, "k_norm", self.kv_heads)
+        if self.sinks:
+            sinks = loader.vector(f"{self.prefix}.self_attn.sinks", self.heads)
+            sinks = sinks[own(self.heads, loader.rank, loader.ranks)]
         k_scale, v_scale = kv_scales
         attention = Attention(
             heads=shard.heads,
@@ -138,14 +169,39 @@ class AttentionSpec:
             softmax_scale=self.softmax_scale,
             key_balance=loader.key_balance(self),
             causal=self.causal,
+            v_norm=self.v_norm,
+            sinks=sinks,
+            gated=self.gated,
         )
         return SelfAttention(
-            norm_weight=loader.vector(f"{self.prefix}.input_layernorm.weight", self.hidden),
+            norm_weight=loader.norm_weight(f"{self.prefix}.input_layernorm", self.hidden),
             eps=self.eps,
             update_scale=loader.update_scale,
             attention=attention,
+            norm_across_heads=self.norm_across_heads,
+            keeps_window=loader.keeps_window(self),
             **loader.matrices(self),
         )
+
+    def _rows(self, rank: int, ranks: int) -> Tensor:
+        """Q and K in RoPE's order, then V, then any gates."""
+        size, turned, plain = self.head_size, self.rope.order(), torch.arange(self.head_size)
+        heads, kv_heads, q_stride = (
+            own(self.heads, rank, ranks),
+            own(self.kv_heads, rank, ranks),
+            size * (1 + self.gated),
+        )
+        k_start = self.heads * q_stride
+        v_start = k_start if self.k_is_v else k_start + self.kv_heads * size
+        q, gates = rows_of(heads, q_stride, turned), rows_of(heads, q_stride, torch.arange(size, q_stride))
+        return torch.cat(
+            [q, k_start + rows_of(kv_heads, size, turned), v_start + rows_of(kv_heads, size, plain), gates]
+        )
+
+    def _norm_weight(self, loader: BlockLoader, name: str, heads: int) -> Tensor:
+        heads = heads if self.norm_across_heads else 1
+        gains = loader.norm_weight(f"{self.prefix}.self_attn.{name}", heads * self.head_size)
+        return gains[rows_of(own(heads, loader.rank, loader.ranks), self.head_size, self.rope.order())]
 
 
 def _window(config: Any, index: int) -> int:

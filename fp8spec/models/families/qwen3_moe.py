@@ -17,9 +17,8 @@ def layer(config: Any, index: int) -> LayerSpec:
     on_step = (index + 1) % max(config.decoder_sparse_step, 1) == 0
     if not on_step or index in (config.mlp_only_layers or ()):
         return LayerSpec(attention, MlpSpec.from_config(config, index))
-    moe = MoeSpec.from_config(config, index, NAMES)
-    moe = replace(moe, intermediate=config.moe_intermediate_size, renormalize=config.norm_topk_prob)
-    return LayerSpec(attention, moe)
+    moe = MoeSpec.from_config(config, index, NAMES, width="moe_intermediate_size")
+    return LayerSpec(attention, replace(moe, renormalize=config.norm_topk_prob))
 
 
 FAMILY = Family(layer, moe_names=NAMES)

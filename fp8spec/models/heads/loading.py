@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from fp8spec.kernels.protocol import Kernels
-from fp8spec.kernels.tensors import DraftHead
+from fp8spec.kernels.tensors import HeadExtras
 from fp8spec.layout import Limits
 from fp8spec.models.heads.spec import Block, HeadSpec
 from fp8spec.models.heads.taps import Taps
-from fp8spec.models.loading import Loader, ModelSetup
+from fp8spec.models.loading import Loader
+from fp8spec.models.setup import ModelSetup
 from fp8spec.models.transformer import Model
 
 _FOR_TRAINING = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight")
@@ -49,9 +50,8 @@ class HeadSetup(ModelSetup):
         total = super().weight_bytes + len(head.taps) * head.tap_width * self.spec.hidden * self.dtype.itemsize
         if isinstance(kind, Block):
             total += kind.markov_rank * (self.vocab * self.dtype.itemsize + self.lm_head_outputs)
-            for layer in self.spec.layers:  # K and V once more, without Q
-                module = layer.mixer.kv_modules[0]
-                total += self.format(module).nbytes(layer.mixer.cached_values, self.spec.hidden, self.dtype)
+            for mixer in self.spec.attentions:  # K and V once more, without Q
+                total += self.format(mixer.kv_modules[0]).nbytes(mixer.cached_values, self.spec.hidden, self.dtype)
         return total
 
     @property
@@ -80,7 +80,7 @@ class HeadLoader(Loader):
         self._kept = ids.argsort()[: int((ids < setup.vocab).sum())]  # by rising id, without padding
         self.outputs = len(self._kept)
         whole = ids[self._kept].equal(torch.arange(setup.vocab))
-        self._draft_head = DraftHead(None if whole else ids[self._kept].to(kernels.device, torch.int32))
+        self._draft_head = HeadExtras(None if whole else ids[self._kept].to(kernels.device, torch.int32))
 
     def model(self, last_output: Tensor | None = None) -> Model:
         """The head's body. `last_output` is one more row for its LM head."""
@@ -119,7 +119,7 @@ class HeadLoader(Loader):
             joint_norm_weight=self.vector(f"{joint_norm}.weight", width) if joint_norm else None,
             eps=head.body.eps,
             # Never rounded: taps differ in size by far more than one scale for a token can cover.
-            fc=self.unquantized("fc", (head.body.hidden, width)),
+            fc=self.pack(self.values("fc", (head.body.hidden, width))),
             states=self.buffer(self._limits.tokens, width),
             projected=self.buffer(self._limits.tokens, head.body.hidden),
         )

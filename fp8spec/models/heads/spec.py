@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fp8spec.errors import Fp8SpecError
+from fp8spec.models.blocks.attention import AttentionSpec
 from fp8spec.models.config import read_config
 from fp8spec.models.families.family import Multipliers
 from fp8spec.models.heads.detect import head_method
@@ -151,6 +152,7 @@ def _body(keys: _Keys, **changes: Any) -> ModelSpec:
 def _eagle(keys: _Keys) -> tuple[ModelSpec, Eagle]:
     body = _body(keys)
     first, *others = body.layers
+    assert isinstance(first.mixer, AttentionSpec)
     switches = "norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"
     kind = Eagle(**{key: keys.get(key, bool, False) for key in switches})
     if kind.norm_before_fc and kind.fc_norm:
@@ -173,15 +175,16 @@ def _block(keys: _Keys, method: str) -> tuple[ModelSpec, Block]:
     confidence = dspark and keys.get("enable_confidence_head", bool, trained)
     with_markov = confidence and rank > 0 and keys.get("confidence_head_with_markov", bool, keys.speculators)
     embedding, logits = (float(keys.get(key, _NUMBER, 1.0)) for key in ("input_embedding_scale", "output_multiplier"))
-    layers = tuple(_block_layer(keys, layer) for layer in body.layers)
-    if narrow := [layer.mixer.window for layer in layers if 0 < layer.mixer.window < size]:
+    body = replace(body, layers=tuple(_block_layer(keys, layer) for layer in body.layers))
+    if narrow := [mixer.window for mixer in body.attentions if 0 < mixer.window < size]:
         raise Fp8SpecError(f"a sliding window of {narrow[0]} is not supported with the longer block_size {size}")
-    body = replace(body, layers=layers, multipliers=Multipliers(embedding, logits=logits))
+    body = replace(body, multipliers=Multipliers(embedding, logits=logits))
     return body, Block(size - fill_in, mask_token, fill_in, rank, confidence, with_markov)
 
 
 def _block_layer(keys: _Keys, layer: LayerSpec) -> LayerSpec:
     """A full layer sees the whole block. A sliding one is causal within it, unless a key says otherwise."""
+    assert isinstance(layer.mixer, AttentionSpec)
     window = layer.mixer.window
     causal = bool(window) and not keys.get("sliding_window_non_causal", bool, False)
     if keys.get("use_swa", bool, False):

@@ -7,11 +7,18 @@ from functools import cache, cached_property
 from typing import Any
 
 from fp8spec.errors import Fp8SpecError
-from fp8spec.kernels.formats import BF16, WeightFormat
+from fp8spec.kernels.formats import BF16, FP8_WEIGHT_ONLY, WeightFormat
+from fp8spec.models.published import wrapped_names
 from fp8spec.models.quantization import compressed_tensors, fp8, quark
-from fp8spec.models.quantization.schemes import Rule, Scheme
+from fp8spec.models.quantization.schemes import Parsed, Rule, Scheme
 
-_PARSERS = {"quark": quark.parse, "compressed-tensors": compressed_tensors.parse, "fp8": fp8.parse}
+
+def _mxfp4(raw: dict[str, Any]) -> Parsed:
+    """Only experts are stored so. They are widened to FP8 as they load, and their inputs stay BF16, as published."""
+    return (), [(("*.experts.*",), Scheme(FP8_WEIGHT_ONLY))], False
+
+
+_PARSERS = {"quark": quark.parse, "compressed-tensors": compressed_tensors.parse, "fp8": fp8.parse, "mxfp4": _mxfp4}
 _EXPERT_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _FUSED_WITH = {"w1": "w3", "w3": "w1"}
 
@@ -65,7 +72,14 @@ class Quantization:
         scheme = self.scheme(module)
         return scheme.format if scheme else BF16
 
+    @cached_property
+    def _names_wrapper(self) -> bool:
+        patterns = (*self.exclude, *(pattern for patterns, _ in self.rules for pattern in patterns))
+        return any("language_model" in pattern for pattern in patterns)
+
     def _scheme_of(self, names: list[str]) -> Scheme | None:
+        if self._names_wrapper:
+            names = [spelt for name in names for spelt in (name, *wrapped_names(name))]
         if _matches(names, self.exclude):
             return None
         return next((scheme for patterns, scheme in self.rules if _matches(names, patterns)), None)

@@ -7,7 +7,9 @@ from fp8spec.models.quantization.schemes import Parsed, fp8_scheme, names_in, re
 
 
 def parse(raw: dict[str, Any]) -> Parsed:
-    require("fp8", raw, fmt=("e4m3", None), store_dtype=(None,), weight_block_size=([BLOCK, BLOCK], None))
+    require(
+        "fp8", raw, fmt=("e4m3", "float8_e4m3fn", None), store_dtype=(None,), weight_block_size=([BLOCK, BLOCK], None)
+    )
     require("fp8", raw, activation_scheme=("static", "dynamic", None), kv_cache_scheme=("static", "dynamic", None))
     require("fp8", raw, scale_fmt=("float", None))  # "ue8m0" would round the inputs' scales to powers of two
     blocked = raw.get("weight_block_size") is not None

@@ -13,7 +13,7 @@ from fp8spec.kernels.triton.backend import TritonKernels
 from fp8spec.kernels.triton.offline import compile_for
 from fp8spec.kernels.triton.tiles import TARGETS, Table, table_path
 from fp8spec.layout import Shape
-from fp8spec.models.spec import NAMED
+from fp8spec.models.shapes import NAMED
 
 KERNELS = {"arrange", "embed", "norm", "linear", "rope", "attend", "merge", "gate", "head", "select"}
 KERNELS |= {"verify", "extend_drafts", "look_up", "place", "choose", "sort_pairs", "grouped", "fold", "summarize"}

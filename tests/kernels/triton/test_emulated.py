@@ -8,9 +8,9 @@ import triton
 from fp8spec.conformance.invariance import check_far_experts, check_far_pages, check_wide_bounds
 from fp8spec.conformance.parity import CASES, DEEP, Mismatch
 from fp8spec.kernels.formats import E4M3FN
-from fp8spec.kernels.triton import backend as back_end
-from fp8spec.kernels.triton import experts, gemm, rowwise
+from fp8spec.kernels.triton import cache, experts, gemm
 from fp8spec.kernels.triton.backend import TritonKernels
+from fp8spec.kernels.triton.launch import mixers
 from tests.helpers.gfx942.emulator import Emulator
 from tests.helpers.gfx942.wave import EmulationError
 from tests.helpers.sweep import cases
@@ -46,6 +46,14 @@ WITNESSES = {
     "rotated: experts": ("grouped", INT8_MFMA),
     "centred: rotated INT8": ("linear", INT8_MFMA),
     "centred: FP8": ("norm", "v_cvt_pk_fp8_f32"),
+    "experts: sigmoid, in groups": ("choose", "s_endpgm"),
+    "experts: one rank's, gated": ("place", "s_endpgm"),
+    "family: QK norm across heads": ("mean_squares", "s_endpgm"),
+    "family: sinks, clamps and expert biases": ("grouped", FP8_MFMA),
+    "family: gated heads of 256": ("attend", BF16_MFMA),
+    "family: heads of 512, V norm, GELU, capped logits": ("attend", BF16_MFMA),
+    "latent: decoding": ("by_head", BF16_MFMA),
+    "delta: ragged batch": ("recur", "s_endpgm"),
 }
 
 
@@ -71,7 +79,7 @@ def test_kernels_match_their_twins(case):
 
 def test_a_prompts_tiles_give_the_bits_of_a_decode_steps(monkeypatch):
     # Between the scratch that the two bounds need, so that attention is split within the tight ones only.
-    monkeypatch.setattr(back_end, "_SEGMENT_BYTES", 2**20)
+    monkeypatch.setattr(mixers, "_SEGMENT_BYTES", 2**20)
     check_wide_bounds(emulated(), DEEP, length=770, spare=520)
 
 
@@ -81,7 +89,7 @@ def test_offsets_into_the_pool_have_64_bits():
 
 def test_a_32_bit_offset_is_caught():
     with pytest.raises(EmulationError, match=r"rope: .*out of bounds"):
-        check_far_pages(planted(rowwise.rope, "page.to(tl.int64)", "page"))
+        check_far_pages(planted(cache.rope, "page.to(tl.int64)", "page"))
 
 
 def test_offsets_into_a_stack_of_experts_have_64_bits():

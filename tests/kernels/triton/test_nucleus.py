@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fp8spec.conformance.scene import Design, Model, Scene, Sequence
-from fp8spec.kernels.triton.backend import TritonKernels, run
+from fp8spec.conformance.model import Model
+from fp8spec.conformance.scene import Design, Scene, Sequence
+from fp8spec.kernels.triton.backend import TritonKernels
+from fp8spec.kernels.triton.launch.base import run
 from fp8spec.layout import Row, Sampling
 from tests.helpers.interpreter import interpreted
 

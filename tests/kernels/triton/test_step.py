@@ -12,7 +12,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton import cdiv
 
-from fp8spec.conformance.scene import Design, Model, Scene, Sequence
+from fp8spec.conformance.model import Model
+from fp8spec.conformance.scene import Design, Scene, Sequence
 from fp8spec.conformance.twin import Twin
 from fp8spec.doctor.variants import Recorder, allocate_state, one_layer, with_head
 from fp8spec.drafters.draft_model import ModelDrafter
@@ -22,7 +23,7 @@ from fp8spec.kernels.triton import attention, backend, experts
 from fp8spec.kernels.triton.backend import TritonKernels
 from fp8spec.kernels.triton.tiles import TARGETS
 from fp8spec.layout import DraftPass, Lookup, Shape, StepShape
-from fp8spec.models.spec import NAMED
+from fp8spec.models.shapes import NAMED
 from tests.helpers.interpreter import interpreted
 from tests.helpers.meta import specialization
 
@@ -219,7 +220,7 @@ def test_only_the_chosen_experts_are_read(kept):
 @interpreted
 def test_segments_wrap_around_in_long_contexts(gpu, window, page_size):
     """Split and whole, attention matches its twin and gives the same bits once segments hold several runs."""
-    length = attention.SEGMENTS.value * attention.RUN.value * attention.KEYS.value + 258
+    length = attention.SEGMENTS.value * attention.RUN.value + 258
     design = Design(heads=2, kv_heads=1, window=window, page_size=page_size, weights=BF16)
     results = []
     for allowance, units in ((1 << 30, None), (1 << 30, 2), (0, None)):  # with two units, a program takes many segments

@@ -15,9 +15,10 @@ from fp8spec.doctor.variants import Recorder, one_layer
 from fp8spec.errors import Fp8SpecError
 from fp8spec.kernels.formats import FP8, INT8, INT8_ROTATED
 from fp8spec.kernels.tensors import Activations, Items, Router, Weight
-from fp8spec.kernels.triton.backend import TritonKernels, weight_key
+from fp8spec.kernels.triton.backend import TritonKernels
+from fp8spec.kernels.triton.launch.base import weight_key
 from fp8spec.kernels.triton.tiles import TARGETS, Table, Tile, table_path
-from fp8spec.models.spec import NAMED
+from fp8spec.models.shapes import NAMED
 from fp8spec.tune import problems, search
 from fp8spec.tune.run import model_to_tune, store, tune
 from tests.helpers.interpreter import interpreted

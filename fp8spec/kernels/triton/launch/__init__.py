@@ -1,0 +1,1 @@
+"""The parts of `TritonKernels`: what each call launches, on which grid."""
