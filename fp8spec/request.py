@@ -175,6 +175,10 @@ class Reasoning:
 
     start: str | None  # a reply that begins with this reasons; None if the prompt has already opened the reasoning
     end: str
+    call: str = ""  # the marker of a tool call, if that also ends the reasoning
+    lead: str = ""  # a blank that the model writes before `start`
+    tokens: tuple[str, ...] = ()  # special ones that the parser has to see, besides `start` and `end`
+    header: str | None = None  # only in Harmony: that of a message whose text the prompt has begun, or else empty
 
 
 @dataclass
@@ -189,6 +193,7 @@ class Request:
     reasoning: Reasoning | None = None  # stop strings apply only to what follows it
     reasoning_budget: int | None = None  # after so many tokens, the engine ends the reasoning. Not with logprobs.
     calls_begin: re.Pattern[str] | None = None  # nor do they apply once the content matches this
+    markers: tuple[str, ...] = ()  # special tokens that stay in the text, for a tool parser
     score_from: int = 1  # with `prompt_logprobs`: the first token to score; those before may come from the cache
     keep_logits: bool = False  # with `prompt_logprobs`: also return the prompt's whole logits
     mark_drafted: bool = False  # say of each token whether a drafter had proposed it

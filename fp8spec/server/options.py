@@ -14,6 +14,15 @@ IN_IMAGE = "FP8SPEC_IN_IMAGE"  # set by the Dockerfile
 KEEP_ALIVE_VARIABLE = "VLLM_HTTP_TIMEOUT_KEEP_ALIVE"
 KEEP_ALIVE_SECONDS = 120  # above the 60 to 90 s for which gateways pool connections, so that they close first
 DAY = 86400
+# fmt: off
+ToolParserName = Literal[
+    "deepseek_v3", "deepseek_v31", "gemma4", "glm45", "glm47", "granite", "hermes", "kimi_k2", "llama3_json",
+    "minimax_m2", "mistral", "openai", "qwen3_coder", "qwen3_xml", "none",
+]
+# fmt: on
+ReasoningParserName = Literal[
+    "deepseek_r1", "deepseek_v3", "gemma4", "glm45", "kimi_k2", "minimax_m2", "openai_gptoss", "qwen3", "none"
+]
 
 
 def _flag(default: Any, text: str, **bounds: float) -> Any:
@@ -66,11 +75,13 @@ class ServerOptions:
     response_role: str = _flag("assistant", "the role of chat replies")
     generation_config: str = _flag("auto", "sampling defaults: auto (the model's), vllm (neutral) or a folder")
     override_generation_config: dict[str, Any] = _flag(dict, "sampling defaults above those of --generation-config")
-    enable_auto_tool_choice: bool = _flag(False, "let the model decide when to call a tool")
-    tool_call_parser: Literal["granite", "hermes", "llama3_json", "mistral"] | None = _flag(
-        None, "how the model writes calls"
+    enable_auto_tool_choice: bool | None = _flag(
+        None, "let the model decide when to call a tool (default: on if the tool parser is chosen from the model)"
     )
-    reasoning_parser: Literal["deepseek_r1", "qwen3"] | None = _flag(None, "move reasoning into a field of its own")
+    tool_call_parser: ToolParserName | None = _flag(None, "how the model writes calls (default: from the model)")
+    reasoning_parser: ReasoningParserName | None = _flag(
+        None, "move reasoning into a field of its own (default: from the model)"
+    )
 
     return_tokens_as_token_ids: bool = _flag(False, "name tokens in logprobs as token_id:N")
     enable_force_include_usage: bool = _flag(False, "end every stream with its usage")
@@ -129,8 +140,8 @@ class ServerOptions:
             raise Fp8SpecError("--root-path must start with /")
 
     def _check_together(self) -> None:
-        if self.enable_auto_tool_choice and not self.tool_call_parser:
-            raise Fp8SpecError("--enable-auto-tool-choice needs --tool-call-parser")
+        if self.enable_auto_tool_choice and self.tool_call_parser == "none":
+            raise Fp8SpecError("--enable-auto-tool-choice contradicts --tool-call-parser none")
         if self.allow_credentials and "*" in self.allowed_origins:
             raise Fp8SpecError('--allow-credentials would let any page act as its visitor; name the origins, not "*"')
         if (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs) and not self.ssl_certfile:

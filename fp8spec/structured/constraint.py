@@ -13,7 +13,8 @@ from llguidance import LLMatcher, LLTokenizer
 from fp8spec.errors import RequestError
 from fp8spec.request import Reasoning, SamplingParams
 from fp8spec.structured.reasoning import ReasoningParser
-from fp8spec.structured.tool_parser import CallEnd, ToolParser
+from fp8spec.structured.reply import ReplyParser
+from fp8spec.structured.tool_parser import CallEnd
 from fp8spec.structured.tools import ToolUse
 from fp8spec.structured.validation import Validator
 
@@ -118,23 +119,28 @@ class GrammarConstraint:
 
     def check(self, cut: int) -> RequestError | None:
         compiled = self._compiled
-        if not (cut or compiled.output_validator or compiled.tool_validators or compiled.tag_validators):
+        validates = compiled.output_validator or compiled.tool_validators or compiled.tag_validators
+        if not (cut or validates or (compiled.tools and compiled.tools.form.notation)):
             return None
         text = b"".join(map(compiled.tokenizer.token_bytes, self._tokens)).decode(errors="replace")
         text = text[: len(text) - cut]
         if cut and not self._accepts(text):
             return RequestError(f"a stop string cut the reply before it met {compiled.param}; leave one out", "stop")
-        _, content = ReasoningParser(compiled.reasoning).feed(text, last=True)
-        problem = next(filter(None, self._problems(content)), None)
+        problem = next(filter(None, self._problems(text)), None)
         return RequestError(problem, compiled.param) if problem else None
 
-    def _problems(self, content: str) -> Iterator[str | None]:
+    def _problems(self, text: str) -> Iterator[str | None]:
         compiled = self._compiled
-        calls: list[CallEnd] = []
-        if compiled.tools and compiled.tools.choice != "named":
-            found = ToolParser(compiled.tools.form, compiled.tools.names).feed(content, last=True)
-            calls = [piece for piece in found if isinstance(piece, CallEnd) and not piece.broken]
+        tools = compiled.tools if compiled.tools and compiled.tools.choice != "named" else None
+        parser = ReplyParser(compiled.reasoning, tools)
+        pieces = parser.feed(text, last=True)
+        calls = [piece for piece in pieces if isinstance(piece, CallEnd) and not piece.broken]
+        content = "".join(p.broken if isinstance(p, CallEnd) else p for p in pieces if isinstance(p, str | CallEnd))
+        if tools and tools.form.notation and parser.unparsed:  # the masks leave such arguments free
+            yield "the model wrote a tool call that does not parse; try again"
         for call in calls:
+            if tools and call.name not in tools.names:
+                yield f"the model called {call.name!r}, which it may not; try again"
             if call.name in compiled.tool_validators:
                 yield compiled.tool_validators[call.name].problem(call.arguments)
         if compiled.output_validator and not calls:

@@ -9,10 +9,11 @@ from typing import Any
 import llguidance
 
 from fp8spec.request import Reasoning, StructuredOutputsParams
+from fp8spec.structured.notations import Notation
 from fp8spec.structured.patterns import check_repeats
-from fp8spec.structured.reasoning import LONGEST_GAP
+from fp8spec.structured.reasoning import CHANNEL, END, FINAL, LONGEST_GAP, MESSAGE, START
 from fp8spec.structured.schemas import Schema, enforceable
-from fp8spec.structured.tools import ToolUse
+from fp8spec.structured.tools import ToolFormat, ToolUse
 
 MAX_RULES_CHARS = 2**16  # of a regex, or of GBNF or Lark, whose compile time grows faster than its length
 WHITESPACE = r"[ \t\r\n]{1,32}"  # unbounded, a model can pad its JSON until max_tokens
@@ -60,13 +61,18 @@ class Builder:
             self._parts["answer"] = self._output(output)
         elif tools:
             self._parts["answer"] = self._tool_answer(tools)
+        if reasoning and reasoning.header is not None:
+            rules = "start: @answer" if reasoning.header else self._channels(tools, preambles=not output)
+            self._result.answer = self._rooted(rules)
+            return self._result
         self._result.answer = self._rooted("start: @answer")
         content = "@answer"
         if output and tools:
             unmarked = not tools.form.prefix  # then a call starts with a brace, as the answer may
             # llguidance can keep two JSON grammars open at one brace only if their whitespace is the same.
             self._parts["call"] = self._call(tools, output if unmarked else _ONE_LINE)
-            content = f"({self._calls(tools, marker_is_optional=unmarked)} | @answer)"
+            line = '"\\n"? ' if tools.form.head and output.is_json else ""  # GLM's calls begin on a new one
+            content = f"({line}{self._calls(tools, marker_is_optional=unmarked)} | @answer)"
         if reasoning or content != "@answer":
             self._result.whole = self._rooted(self._after_reasoning(content, reasoning))
         return self._result
@@ -78,10 +84,28 @@ class Builder:
     def _after_reasoning(self, content: str, reasoning: Reasoning | None) -> str:
         if reasoning is None:
             return f"start: {content}"
-        thought = f"({self._literal(reasoning.start)} thought GAP?)?" if reasoning.start else "thought GAP?"
-        lazy = "" if reasoning.end in self._special else "[lazy]"
-        rules = [f"start: {thought} {content}", f"thought{lazy}: /(?s:.*)/ {self._literal(reasoning.end)}"]
+        lead = f"{_string(reasoning.lead)}? " if reasoning.lead else ""
+        thought = f"({lead}{self._literal(reasoning.start)} thought GAP?)?" if reasoning.start else "thought GAP?"
+        rules = [f"start: {thought} {content}", self._until("thought", reasoning.end, without=reasoning.call)]
         return "\n".join([*rules, f"GAP: /\\n{{1,{LONGEST_GAP}}}/"])
+
+    def _until(self, name: str, end: str, without: str = "") -> str:
+        """A rule for any text up to `end`."""
+        lazy = "" if end in self._special else "[lazy]"
+        unlike = f" & ~(/(?s:.*)/ {_string(without)} /(?s:.*)/)" if without else ""
+        return f"{name}{lazy}: {name.upper()} {self._literal(end)}\n{name.upper()}: /(?s:.*)/{unlike}"
+
+    def _channels(self, tools: ToolUse | None, preambles: bool) -> str:
+        """Harmony: reasoning, and then the answer on the final channel, or one call."""
+        endings, before = [f"{self._literal(FINAL)} @answer"], ["analysis"]
+        if tools and tools.form.channels:
+            before += ["commentary"] if preambles else []
+            for number, function in enumerate(tools.functions):
+                header = f"{CHANNEL}commentary to=functions.{function['name']} <|constrain|>json{MESSAGE}"
+                endings.append(f"{self._literal(header)} {self._json_arguments(function, number)}")
+        opening = " | ".join(self._literal(CHANNEL + name + MESSAGE) for name in before)
+        thoughts = f"(({opening}) thought {self._literal(START + 'assistant')})*"
+        return f"start: {thoughts} ({' | '.join(endings)})\n{self._until('thought', END)}"
 
     def _output(self, output: StructuredOutputsParams) -> Part:
         if output.choice is not None:  # as one lexeme: a rule for each would pass the parser's limits
@@ -153,6 +177,8 @@ class Builder:
             arguments = self._arguments(tools.functions[0])
             self._result.output_schema = self._result.tool_schemas.popitem()[1]
             return _spaced(arguments)
+        if tools.form.channels:  # the calls are not on the answer's channel
+            return {"lark_grammar": "start: /(?s:.*)/"}
         self._parts["call"] = self._call(tools, _ONE_LINE)
         form = tools.form
         if tools.choice == "required":
@@ -174,11 +200,50 @@ class Builder:
         form = tools.form
         opening = form.prefix.removeprefix(form.marker)
         space = '" "?' if opening.strip() else ""  # as SentencePiece puts one after a special token
-        more = f"({self._literal(form.separator)} @call)*" if several else ""
-        return f"{space} {self._literal(opening)} @call {more} {self._literal(form.suffix)}"
+        more = f"({self._between(form, form.separator)} @call)*" if several else ""
+        return f"{space} {self._between(form, opening)} @call {more} {self._between(form, form.suffix)}"
+
+    def _between(self, form: ToolFormat, text: str) -> str:
+        """The lexer never goes back, so a line break before one tag must not be taken for the start of another."""
+        return " ".join(map(self._literal, re.split("(\n)", text))) if form.head else self._literal(text)
+
+    def _headed_call(self, tools: ToolUse) -> Part:
+        form, calls = tools.form, []
+        for number, function in enumerate(tools.functions):
+            parts = (part.format(name=function["name"]) for part in form.head.removesuffix("\n").split("{index}"))
+            head = " /[0-9]{1,6}/ ".join(map(self._literal, parts))
+            arguments = "arguments" if form.notation else self._json_arguments(function, number)
+            calls.append(f'{head} "\\n"? {arguments}')
+            if form.notation and function.get("strict"):
+                self._check_afterwards(function)
+        rules = self._noted_arguments(form.notation) if form.notation else []
+        return {"lark_grammar": "\n".join([f"start: {' | '.join(calls)}", *rules])}
+
+    def _noted_arguments(self, notation: Notation) -> list[str]:
+        """Any text up to their end."""
+        sample = notation.write({"key": "text"})
+        tags = ",".join(str(token) for text, token in self._special.items() if text in sample)
+        stretches = f"(TEXT? <[{tags}]>)*" if tags else ""
+        rule = f"arguments: {self._literal(notation.end)} | {self._literal(notation.start)} {stretches} rest"
+        return [rule, self._until("rest", notation.end), "TEXT: /(?s:.+)/"]
+
+    def _check_afterwards(self, function: Mapping[str, Any]) -> None:
+        """For arguments that no mask holds to their schema."""
+        self._arguments(function)  # it refuses a schema that is not valid
+        schema = self._result.tool_schemas[function["name"]]
+        if not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"} and "properties" in schema:
+            schema.setdefault("additionalProperties", False)
+        self._result.exact = False
+
+    def _json_arguments(self, function: Mapping[str, Any], number: int) -> str:
+        schema = self._arguments(function) if function.get("strict") else {"type": "object"}
+        self._parts[f"arguments{number}"] = _spaced(schema)
+        return f"@arguments{number}"
 
     def _call(self, tools: ToolUse, spacing: StructuredOutputsParams) -> Part:
         """One call of any of the functions."""
+        if tools.form.head:
+            return self._headed_call(tools)
         calls = []
         for number, function in enumerate(tools.functions):
             # An $id of its own keeps the meaning of a schema's $refs.

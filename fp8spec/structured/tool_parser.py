@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fp8spec.structured.notations import Notation
 from fp8spec.structured.reasoning import marker_start
 from fp8spec.structured.tools import ToolFormat
 
@@ -70,15 +71,18 @@ class _OpenCall:
 
 class ToolParser:
     """A call starts once its name is known and its arguments have opened. One in a rarer form, such as with its name
-    last, is given out when it is complete. What never starts a call stays content.
+    last or with arguments that are not JSON, is given out when it is complete. What never starts a call stays content.
 
     A whole reply is the same parser fed once. The result does not depend on how tokens were grouped.
     """
 
-    def __init__(self, form: ToolFormat, names: Collection[str]) -> None:
-        self._form, self._names = form, names
-        self._opening = re.compile(form.opening + r"(?=\{)")
-        self._joint = re.compile(form.joint + r"(?=\{)")
+    def __init__(
+        self, form: ToolFormat, names: Collection[str], parameters: Mapping[str, Mapping[str, Any]] | None = None
+    ) -> None:
+        """`parameters` are the schemas, by function, that give bare values their types."""
+        self._form, self._names, self._parameters = form, names, parameters or {}
+        brace = "" if form.notation else r"(?=\{)"
+        self._opening, self._joint = re.compile(form.opening + brace), re.compile(form.joint + brace)
         self._text = ""  # everything so far
         self._done = 0  # how much of it was given out
         self._open: _OpenCall | None = None
@@ -87,7 +91,11 @@ class ToolParser:
 
     def feed(self, text: str, last: bool) -> list[Piece]:
         self._text += text
-        pieces = self._pieces(last, may_begin="{" in text or "}" in text or last)
+        if notation := self._form.notation:
+            may_begin = notation.end in self._text[-len(text) - len(notation.end) :]
+        else:
+            may_begin = "{" in text or "}" in text
+        pieces = self._pieces(last, may_begin or last)
         return [piece for piece in pieces if piece not in ("", Arguments(""))]
 
     def _pieces(self, last: bool, may_begin: bool) -> Iterator[Piece]:
@@ -122,6 +130,8 @@ class ToolParser:
         match = match or self._opening.search(self._text, self._done)
         while match:
             try:
+                if self._form.notation:
+                    return self._noted_call(match, self._form.notation)
                 return self._begin(match) or self._complete_call(match)
             except (ValueError, RecursionError):
                 match = self._opening.search(self._text, match.end() + 1) if last else None
@@ -173,6 +183,14 @@ class ToolParser:
         if given is None and value.keys() <= {"name", "id", "arguments", "parameters"}:
             given = {}
         arguments = (given or "{}") if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+        return self._whole_call(opening, name, arguments, end)
+
+    def _noted_call(self, opening: re.Match[str], notation: Notation) -> list[Piece]:
+        name = opening["name"]
+        given, end = notation.read(self._text, opening.end(), self._parameters.get(name, {}))
+        return self._whole_call(opening, name, json.dumps(given, ensure_ascii=False), end)
+
+    def _whole_call(self, opening: re.Match[str], name: str, arguments: str, end: int) -> list[Piece]:
         if not is_object(arguments):
             raise ValueError("it is not a call")
         content = self._content(opening.start(), droppable=True)

@@ -3,7 +3,9 @@
 import codecs
 
 from fp8spec.request import Request, Update
-from fp8spec.structured.reasoning import ReasoningParser
+from fp8spec.structured.harmony import HarmonyParser
+from fp8spec.structured.reasoning import ReasoningParser, markers_of
+from fp8spec.structured.reply import reasoning_parser
 from fp8spec.text.tokenizer import Tokenizer
 
 
@@ -15,10 +17,10 @@ class Detokenizer:
         self._eos_ids = set() if params.ignore_eos else eos_ids
         self._stop_ids = set(params.stop_token_ids or ())
         self._stops = params.stop_strings
-        self._reasoning = ReasoningParser(request.reasoning) if request.reasoning else None
-        self._markers = (request.reasoning.start, request.reasoning.end) if request.reasoning else ()
+        self._reasoning = reasoning_parser(request.reasoning, calls=True) if request.reasoning else None
+        self._markers = (*markers_of(request.reasoning), *request.markers)
         self._budget = request.reasoning_budget or 0
-        self._budgeted = ReasoningParser(request.reasoning if self._budget else None)
+        self._budgeted = reasoning_parser(request.reasoning if self._budget else None)
         self._reasoning_end = request.reasoning.end if request.reasoning else ""
         self._calls_begin = request.calls_begin
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
@@ -52,7 +54,10 @@ class Detokenizer:
         self.length += len(new)
         if self._budgeted.undecided or self._budgeted.inside:
             self._budgeted.feed(new, last)
-        if self._stops and self._reasoning:
+        if self._stops and isinstance(self._reasoning, HarmonyParser):
+            update.text += self._release_channels(self._reasoning, new, update)
+            return
+        if self._stops and isinstance(self._reasoning, ReasoningParser):
             reasoning, new = self._pass_reasoning(self._reasoning, new, last)
             update.text += reasoning
         update.text += self._release(new, update) if self._stops and not self._reasoning else new
@@ -70,11 +75,24 @@ class Detokenizer:
         if parser.undecided:
             self._held = text
             return "", ""
+        if parser.inside:  # what the parser holds may begin a call, which is content
+            cut = len(text) - len(parser.held)
+            self._held = text[cut:]
+            return text[:cut], ""
         if parser.has_reasoned:
             content = content.lstrip()
         if content:
             self._reasoning = None
         return text[: len(text) - len(content)], content
+
+    def _release_channels(self, parser: HarmonyParser, new: str, update: Update) -> str:
+        """Stop strings apply only within a message to the user."""
+        was_in_text = parser.in_text
+        parser.feed(new, last=False)
+        if was_in_text and parser.in_text:
+            return self._release(new, update)
+        text, self._held = self._held + new, ""
+        return text
 
     def _release(self, new: str, update: Update) -> str:
         text = self._held + new

@@ -12,7 +12,8 @@ from fp8spec.structured.tools import JSON_LIST, TOOL_FORMATS
 from fp8spec.text.tokenizer import Tokenizer
 from tests.helpers.serving import HELLO, streamed_calls
 
-FORMATS = TOOL_FORMATS | {"required": JSON_LIST}
+FORMATS = {name: TOOL_FORMATS[name] for name in ("granite", "hermes", "llama3_json", "mistral")}
+FORMATS["required"] = JSON_LIST
 A, B = {"city": 'Zürich 🦙 }</tool_call>"'}, {"at": {"x": [1, 2]}}
 CALLS = [("weather", A), ("move", B)]
 

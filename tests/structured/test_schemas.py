@@ -143,8 +143,9 @@ def test_a_bad_schema_is_given_with_its_tool(judge):
         judge("", tools=ToolUse(functions, "required"))
 
 
-@pytest.mark.parametrize("form", TOOL_FORMATS.values(), ids=TOOL_FORMATS)
-def test_strict_tools_and_formats_under_automatic_choice(judge, form):
+@pytest.mark.parametrize("name", ["granite", "hermes", "llama3_json", "mistral"])
+def test_strict_tools_and_formats_under_automatic_choice(judge, name):
+    form = TOOL_FORMATS[name]
     strict = {"name": "f", "strict": True, "parameters": {"properties": {"x": {"type": "integer"}}}}
     tools, single = (ToolUse([strict], "auto", form, parallel) for parallel in (True, False))
     good, bad, unknown = (form.write([call] * 2) for call in (("f", {"x": 1}), ("f", {"x": "a"}), ("g", {})))
