@@ -17,6 +17,7 @@ from fp8spec.errors import Fp8SpecError, GenerationError, RequestError
 from fp8spec.request import Request, SamplingParams, TokenLogprobs, Update, choices
 from fp8spec.structured.reasoning import REASONING_PARSERS, reasoning_after
 from fp8spec.text.chat import ChatTemplate
+from fp8spec.text.families import model_types, parsers_for
 from fp8spec.text.messages import text_of
 from fp8spec.text.tokenizer import Tokenizer
 from fp8spec.utils.progress import progress
@@ -66,17 +67,19 @@ class _Input:
     ids: list[int]
     cache_salt: str | None = None
     continued: str = ""  # the text of a last message that the reply goes on with
+    parser: str | None = None  # of its reasoning, if the model has one of its own
 
 
 class LLM:
     """Takes the options of `fp8spec serve` as keywords, such as `max_model_len=4096`. Safe to use from any thread."""
 
     def __init__(self, model: str | PathLike[str], *, reasoning_parser: str | None = None, **options: Any) -> None:
-        if reasoning_parser not in (None, *REASONING_PARSERS):
-            raise Fp8SpecError(f"reasoning_parser is {reasoning_parser!r}; use {' or '.join(REASONING_PARSERS)}")
+        if reasoning_parser not in (None, "none", *REASONING_PARSERS):
+            raise Fp8SpecError(f"reasoning_parser is {reasoning_parser!r}; use {', '.join(REASONING_PARSERS)} or none")
         self.engine = Engine(EngineConfig.from_options(model, options))
         self._shared = SharedEngine(self.engine)
-        self._parts_reasoning = reasoning_parser is not None
+        self._reasoning_parser = reasoning_parser
+        self._model_types = model_types(self.engine.setup.target.folder)
         self._ids = count()
 
     def get_tokenizer(self) -> Any:
@@ -117,6 +120,7 @@ class LLM:
         if conversations and isinstance(conversations[0], Mapping):
             conversations = [conversations]
         template = ChatTemplate(self._tokenizer, chat_template)
+        parser = parsers_for(self._model_types, template).reasoning
         variables = {**(chat_template_kwargs or {}), **variables}
         inputs = []
         for index, conversation in enumerate(conversations):
@@ -132,7 +136,7 @@ class LLM:
                 )
                 ids = self._tokenizer.encode(text, add_special_tokens=False)  # the template has put in any start token
             continued = text_of(turns[-1].get("content")) if continue_final_message else ""
-            inputs.append(_Input(text, ids, continued=continued))
+            inputs.append(_Input(text, ids, continued=continued, parser=parser))
         return self._run(inputs, sampling_params, use_tqdm)
 
     @property
@@ -193,8 +197,8 @@ class LLM:
         ]
         self.engine.check(requests[0])
         reasoning = None
-        if self._parts_reasoning:
-            reasoning = reasoning_after(prompt.text or self._tokenizer.decode(prompt.ids), prompt.continued)
+        if form := REASONING_PARSERS.get(self._reasoning_parser or prompt.parser or "none"):
+            reasoning = reasoning_after(prompt.text or self._tokenizer.decode(prompt.ids), prompt.continued, form)
         for request in requests:
             request.reasoning = reasoning
         if params.structured_outputs:

@@ -51,6 +51,13 @@ def test_stop_strings_follow_reasoning_whose_markers_are_special_tokens(tmp_path
     assert (output.text, output.stop_reason) == ("</think>", "a")
 
 
+def test_a_format_applies_to_harmonys_final_channel(target):
+    options = dict(structured_outputs=StructuredOutputsParams(choice=["yes"]), max_tokens=60)
+    llm = LLM(target, reasoning_parser="openai_gptoss")
+    (output,) = generate(llm, "<|start|>assistant", logit_bias={llm.get_tokenizer().encode("f")[0]: 100}, **options)
+    assert output.text == "<|channel|>final<|message|>yes"
+
+
 def test_chat_applies_the_template(llm):
     conversations = [[dict(role="user", content=c)] for c in ("hi", [dict(type="text", text="hi")])]
     first, second = llm.chat(conversations, SamplingParams(temperature=0))

@@ -83,7 +83,7 @@ def _check_older_switches(given: dict[str, Any]) -> None:
     reasoning = given.get("enable_reasoning")
     if reasoning and "reasoning_parser" not in given:
         raise Fp8SpecError("--enable-reasoning needs --reasoning-parser")
-    if reasoning is False and "reasoning_parser" in given:
+    if reasoning is False and given.setdefault("reasoning_parser", "none") != "none":
         raise Fp8SpecError("--no-enable-reasoning contradicts --reasoning-parser")
 
 

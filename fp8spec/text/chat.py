@@ -12,15 +12,18 @@ import jinja2.meta
 from jinja2 import nodes
 
 from fp8spec.errors import RequestError
-from fp8spec.structured.reasoning import END_THINK, THINK
+from fp8spec.request import Reasoning
+from fp8spec.structured.reasoning import CHANNEL, END_THINK, GEMMA, HARMONY, MAY_REASON, THINK
 from fp8spec.structured.tools import JSON_LIST, TOOL_FORMATS, ToolFormat
 from fp8spec.text.messages import (
     Message,
     calls_as_text,
     later_system_as_user,
     normalize,
+    one_call_each,
     results_as_user,
     system_as_user,
+    with_numbered_ids,
     with_short_ids,
 )
 from fp8spec.text.probe import Probe
@@ -40,6 +43,18 @@ class Syntax:
 
     def mentions(self, text: str) -> bool:
         return any(text in string for string in self.strings)
+
+    @cached_property
+    def tool_format(self) -> str | None:
+        """The parser for the calls that it writes, if they have a marker."""
+        marked = [name for name, form in TOOL_FORMATS.items() if form.prefix or form.channels]
+        found = [n for n in marked if self.mentions(TOOL_FORMATS[n].marker) and self.mentions(TOOL_FORMATS[n].sign)]
+        return next((name for name in found if TOOL_FORMATS[name].sign), next(iter(found), None))
+
+    @cached_property
+    def reasoning(self) -> Reasoning | None:
+        signs = {CHANNEL: HARMONY, GEMMA.end: GEMMA, THINK: MAY_REASON, END_THINK: MAY_REASON}
+        return next((form for sign, form in signs.items() if self.mentions(sign)), None)
 
 
 @lru_cache(16)
@@ -78,7 +93,7 @@ class ChatTemplate:
 
     @cached_property
     def knows_reasoning(self) -> bool:
-        return self.syntax.mentions(THINK) or self.syntax.mentions(END_THINK)
+        return self.syntax.reasoning is not None
 
     def check_variables(self, variables: Mapping[str, Any]) -> None:
         for name, value in variables.items():
@@ -122,6 +137,10 @@ class ChatTemplate:
         plain = [normalize(message, i, knows_developer) for i, message in enumerate(messages)]
         if self.syntax.mentions(TOOL_FORMATS["mistral"].marker):
             plain = [with_short_ids(message) for message in plain]
+        if self.syntax.tool_format == "kimi_k2":
+            plain = with_numbered_ids(plain)
+        if self.syntax.tool_format == "openai":
+            plain, tools = one_call_each(plain), tools and [_with_description(tool) for tool in tools]
 
         reported = None
         for form in self._forms(plain):
@@ -174,6 +193,12 @@ class ChatTemplate:
     def _reserved(self) -> set[str]:
         """These steer transformers, not the template: through them a request could bring a template of its own."""
         return {"self", "messages", *inspect.signature(self._hf.apply_chat_template).parameters}
+
+
+def _with_description(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Harmony's template fails on a function that has none."""
+    function = tool.get("function")
+    return {**tool, "function": {"description": "", **function}} if isinstance(function, Mapping) else tool
 
 
 def _described(tool: Any) -> Mapping[str, Any]:

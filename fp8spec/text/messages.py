@@ -1,6 +1,7 @@
 """Messages as chat templates expect them, from the forms that clients send."""
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,13 @@ from fp8spec.utils.documents import json_or_text
 
 Message = dict[str, Any]
 
+MEDIA = re.compile("image|audio|video")  # in the type of a part
+TEXT_ONLY = "only the text model is served, so send no images, audio or video"
+
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 # A message with no content may have these. Any other key probably holds its text.
 _KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content", "annotations"}
-_UNSUPPORTED = {"function_call": "use tool_calls"} | dict.fromkeys(("images", "audio", "videos"), "only text is")
+_UNSUPPORTED = {"function_call": "use tool_calls"} | dict.fromkeys(("images", "audio", "videos"), TEXT_ONLY)
 
 
 def normalize(message: Any, index: int, knows_developer: bool) -> Message:
@@ -49,9 +53,10 @@ def text_of(content: Any) -> str:
 
 def _part_text(part: Any) -> str:
     if isinstance(part, Mapping):
-        kind = part.get("type", "text")
+        kind = part.get("type") or next(filter(MEDIA.search, map(str, part)), "text")  # vLLM's parts need no type
         if kind not in _TEXT_PARTS:
-            raise RequestError(f"content parts of type {kind!r} are not supported; only text is", "messages")
+            advice = TEXT_ONLY if MEDIA.search(str(kind)) else "only text is"
+            raise RequestError(f"content parts of type {kind!r} are not supported; {advice}", "messages")
         part = part.get("refusal" if kind == "refusal" else "text")
     if not isinstance(part, str):
         raise RequestError("a content part has no text", "messages")
@@ -101,6 +106,56 @@ def with_short_ids(message: Message) -> Message:
     if "tool_calls" in message:
         return message | {"tool_calls": [call | {"id": short(call.get("id"))} for call in message["tool_calls"]]}
     return message | {"tool_call_id": short(message.get("tool_call_id"))} if message["role"] == "tool" else message
+
+
+def numbered_id(name: str, number: int) -> str:
+    return f"functions.{name}:{number}"
+
+
+def with_numbered_ids(messages: list[Message]) -> list[Message]:
+    """Kimi reads the function from a call's id, which counts the calls of the whole conversation."""
+    renamed: list[Message] = []
+    ids: dict[str, str] = {}
+    number = 0
+    for message in messages:
+        if "tool_calls" in message:
+            calls = []
+            for call in message["tool_calls"]:
+                key = ids[str(call.get("id"))] = numbered_id(call["function"]["name"], number)
+                calls.append(call | {"id": key})
+                number += 1
+            message = message | {"tool_calls": calls}
+        elif message["role"] == "tool" and str(message.get("tool_call_id")) in ids:
+            message = message | {"tool_call_id": ids[str(message.get("tool_call_id"))]}
+        renamed.append(message)
+    return renamed
+
+
+def one_call_each(messages: list[Message]) -> list[Message]:
+    """In Harmony a message is text or one call, and a result belongs to the last call. Reasoning is `thinking`."""
+    turns: list[Message] = []
+    waiting: list[Message] = []  # calls that are put off until their results
+    thinking: list[str] = []  # for the first of them to be shown
+
+    def add_call(call: Message) -> None:
+        reasoning = {"thinking": thinking.pop()} if thinking else {}
+        turns.append({"role": "assistant", "content": "", "tool_calls": [call], **reasoning})
+
+    for message in messages:
+        if message["role"] == "tool" and waiting:
+            ids, key = [call.get("id") for call in waiting], message.get("tool_call_id")
+            add_call(waiting.pop(ids.index(key) if key in ids else 0))
+        while waiting and message["role"] != "tool":
+            add_call(waiting.pop(0))
+        if "tool_calls" in message:
+            waiting, thinking[:] = list(message["tool_calls"]), filter(None, [message.get("reasoning")])
+            if message["content"].strip():
+                turns.append({"role": message["role"], "content": message["content"]})
+        else:
+            turns.append(message | {"thinking": message["reasoning"]} if message.get("reasoning") else message)
+    for call in waiting:
+        add_call(call)
+    return turns
 
 
 def later_system_as_user(messages: list[Message]) -> list[Message]:

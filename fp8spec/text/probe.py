@@ -44,6 +44,7 @@ class Probe:
         if continued and last.get("reasoning"):  # templates are right to drop that of earlier turns
             marked = self._mark(str(last["reasoning"]), "reasoning", len(messages) - 1)
             last |= {"reasoning": marked, "reasoning_content": marked}
+            last |= {"thinking": marked} if "thinking" in last else {}
 
     def dropped(self, prompt: str) -> RequestError | None:
         """The first part that is not in the prompt that was rendered from this copy."""
@@ -73,7 +74,15 @@ class Probe:
         if message["content"].strip():
             marked["content"] = self._mark(message["content"], "content", index)
         if "tool_calls" in message:
-            marked["tool_calls"] = [self._named(call, "tool_calls", index) for call in message["tool_calls"]]
+            marked["tool_calls"] = [self._call(call, index) for call in message["tool_calls"]]
+        return marked
+
+    def _call(self, call: Mapping[str, Any], index: int) -> dict[str, Any]:
+        """Kimi's template shows the name only as a part of the id."""
+        marked = self._named(call, "tool_calls", index)
+        key, stem = str(call.get("id")), f"functions.{call['function']['name']}:"
+        if key.startswith(stem):
+            marked["id"] = f"functions.{marked['function']['name']}:{key.removeprefix(stem)}"
         return marked
 
     def _tool(self, tool: Mapping[str, Any], index: int) -> Mapping[str, Any]:

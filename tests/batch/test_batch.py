@@ -25,7 +25,9 @@ def line(custom_id, url="/v1/chat/completions", **body):
 def run(tmp_path, tokenizer, monkeypatch):
     def run(content, *flags, prepare=lambda engine: None, checkpoint="a"):
         run.engine = engine = ScriptedEngine(tokenizer)
-        engine.setup = SimpleNamespace(checkpoint_hash=lambda: checkpoint, limits=SimpleNamespace(sequences=2))
+        engine.setup = SimpleNamespace(
+            checkpoint_hash=lambda: checkpoint, limits=SimpleNamespace(sequences=2), target=engine.setup.target
+        )
         prepare(engine)
         monkeypatch.setattr(batch, "load_engine", lambda _: engine)
         if content is not None:

@@ -22,7 +22,7 @@ class ScriptedEngine:
 
     max_model_len = 10**6
     lost = None
-    setup = SimpleNamespace(checkpoint_hash=lambda: None)
+    setup = SimpleNamespace(checkpoint_hash=lambda: None, target=SimpleNamespace(folder=None))
     kernels = SimpleNamespace(device=SimpleNamespace(type="cpu"))
     sampling_defaults = MappingProxyType({})
 

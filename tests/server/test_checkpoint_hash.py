@@ -35,7 +35,7 @@ def test_dummy_weights_have_none(target):
 def test_a_slow_hash_does_not_hold_up_the_start(tokenizer, monkeypatch):
     monkeypatch.setattr(worker, "HASH_WAIT_SECONDS", 0)
     engine, hashed = ScriptedEngine(tokenizer), threading.Event()
-    engine.setup = SimpleNamespace(checkpoint_hash=lambda: hashed.wait() and "abc")
+    engine.setup = SimpleNamespace(checkpoint_hash=lambda: hashed.wait() and "abc", target=engine.setup.target)
     with serving(lambda: engine) as client:
         assert shown(client) == {None}
         hashed.set()

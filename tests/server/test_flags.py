@@ -162,7 +162,7 @@ def test_the_manual_names_every_flag():
         ("m --speculative-config [", "JSON object"),
         ("m --spec-method eagle", "eagle"),
         ("m --api-key ''", "empty"),
-        ("m --enable-auto-tool-choice", "--tool-call-parser"),
+        ("m --enable-auto-tool-choice --tool-call-parser none", "--tool-call-parser"),
         ("m --config missing.yaml", "missing.yaml"),
         ("m --gpu h100", "--dry-run"),
     ],

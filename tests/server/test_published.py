@@ -139,7 +139,7 @@ def test_the_config_file_of_vllms_recipe_for_llama(tmp_path):
     [
         ("--tensor-parallel-size 8 --enable-expert-parallel", "--enable-expert-parallel"),
         ("-ep", "--enable-expert-parallel"),
-        ("--enable-auto-tool-choice --tool-call-parser qwen3_coder", "qwen3_coder"),
+        ("--enable-auto-tool-choice --tool-call-parser pythonic", "pythonic"),
         ("""--speculative_config '{"method": "medusa", "model": "d", "dtype": "float16"}'""", "medusa"),
     ],
 )

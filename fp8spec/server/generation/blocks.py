@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple
 
 from fp8spec.request import Update
 from fp8spec.server.generation.prepare import Prepared
-from fp8spec.structured.reasoning import ReasoningParser
-from fp8spec.structured.tool_parser import Arguments, CallStart, NamedCallParser, Piece, ToolParser
+from fp8spec.structured.reasoning import Thought
+from fp8spec.structured.reply import ReplyParser
+from fp8spec.structured.tool_parser import Arguments, CallStart, Piece
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -18,6 +19,7 @@ class Block:
     kind: Kind
     index: int  # among the choice's blocks
     name: str = ""  # of a call's function
+    number: int = 0  # of calls before it
     key: str = field(default_factory=lambda: uuid.uuid4().hex)  # for its id
     pieces: list[str] = field(default_factory=list)
     broken: str = ""  # of a call whose arguments are not a JSON object: all that the model wrote for it
@@ -39,11 +41,7 @@ class Blocks:
 
     def __init__(self, prepared: Prepared, include_reasoning: bool) -> None:
         tools = prepared.tools
-        self._reasoning = ReasoningParser(prepared.requests[0].reasoning, drop_gap=prepared.output is not None)
-        self._calls: ToolParser | NamedCallParser | None = None
-        if tools:
-            named = tools.choice == "named"
-            self._calls = NamedCallParser(min(tools.names)) if named else ToolParser(tools.form, tools.names)
+        self._parser = ReplyParser(prepared.requests[0].reasoning, tools, prepared.output is not None, prepared.hidden)
         self._include_reasoning, self._parallel = include_reasoning, not tools or tools.parallel
         self._open: Block | None = None
         self.all: list[Block] = []
@@ -51,14 +49,11 @@ class Blocks:
 
     @property
     def unparsed_calls(self) -> int:
-        return self._calls.unparsed if self._calls else 0
+        return self._parser.unparsed
 
     def feed(self, update: Update) -> list[Event]:
         last = update.finish_reason is not None
-        reasoning, content = self._reasoning.feed(update.text, last)
-        events = list(self._write("reasoning", reasoning if self._include_reasoning else ""))
-        for piece in self._calls.feed(content, last) if self._calls else [content]:
-            events += self._follow(piece)
+        events = [event for piece in self._parser.feed(update.text, last) for event in self._follow(piece)]
         return [*events, *self._stop()] if last else events
 
     def whole(self, keep_last: bool) -> list[Block]:
@@ -76,8 +71,10 @@ class Blocks:
                 blocks.append(block)
         return blocks
 
-    def _follow(self, piece: Piece) -> Iterator[Event]:
-        if isinstance(piece, str):
+    def _follow(self, piece: Thought | Piece) -> Iterator[Event]:
+        if isinstance(piece, Thought):
+            yield from self._write("reasoning", piece.text if self._include_reasoning else "")
+        elif isinstance(piece, str):
             yield from self._write("text", piece)
         elif self.called and not self._parallel:
             return
@@ -99,7 +96,7 @@ class Blocks:
 
     def _start(self, kind: Kind, name: str = "") -> Iterator[Event]:
         yield from self._stop()
-        self._open = Block(kind, len(self.all), name)
+        self._open = Block(kind, len(self.all), name, sum(block.kind == "call" for block in self.all))
         self.all.append(self._open)
         yield Event("start", self._open)
 

@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from fp8spec.errors import CONTEXT_EXCEEDED, Fp8SpecError, RequestError
-from fp8spec.request import Request, SamplingParams, StructuredOutputsParams, choices
+from fp8spec.request import Reasoning, Request, SamplingParams, StructuredOutputsParams, choices
 from fp8spec.server import limits
+from fp8spec.server.generation.parsers import check_suits, with_parsers
 from fp8spec.server.generation.schema import ChatRequest, CompletionRequest, Conversation, Generation
 from fp8spec.server.generation.structure import call_format, output_field, output_format, tool_use
 from fp8spec.server.options import ServerOptions
@@ -17,9 +18,10 @@ from fp8spec.server.presets import Presets
 from fp8spec.structured.compiler import Compiler, under_grammar
 from fp8spec.structured.constraint import GrammarConstraint
 from fp8spec.structured.grammar import needs_grammar
-from fp8spec.structured.reasoning import THINK, reasoning_after
-from fp8spec.structured.tools import TOOL_FORMATS, ToolUse
+from fp8spec.structured.reasoning import HARMONY, REASONING_PARSERS, THINK, markers_of, reasoning_after
+from fp8spec.structured.tools import ToolUse
 from fp8spec.text.chat import ChatTemplate
+from fp8spec.text.families import model_types, parsers_for
 from fp8spec.text.messages import text_of
 from fp8spec.text.offsets import offsets_in
 
@@ -39,6 +41,7 @@ class Prepared:
     offsets: list[list[int]] = field(default_factory=list)  # of each prompt's tokens, if they are echoed with logprobs
     tools: ToolUse | None = None
     parts_reasoning: bool = False  # reasoning has a field of its own
+    hidden: tuple[str, ...] = ()  # special tokens that are in the text only for the parsers
 
     @property
     def output(self) -> StructuredOutputsParams | None:
@@ -49,12 +52,16 @@ class Preparer:
     def __init__(self, engine: "Engine", options: ServerOptions, presets: Presets) -> None:
         if engine.tokenizer is None:
             raise Fp8SpecError("the model has no tokenizer; name one with --tokenizer")
+        own = parsers_for(model_types(engine.setup.target.folder), ChatTemplate(engine.tokenizer, presets.template))
+        options = with_parsers(options, own)
         self.engine, self.tokenizer, self.options = engine, engine.tokenizer, options
         self.chat_template = ChatTemplate(self.tokenizer, presets.template, call_format=call_format(options))
         self._presets = presets
         self._defaults = (engine.sampling_defaults if options.generation_config == "auto" else {}) | presets.sampling
         self._compiler = Compiler(self.tokenizer, engine.vocab_size, engine.eos_ids)
         self._special = {token.content for token in self.tokenizer.hf.added_tokens_decoder.values() if token.special}
+        sample = call_format(options).sample
+        self._call_tags = tuple(token for token in self._special if token in sample)
         if self._defaults:
             log.info("sampling defaults: %s", self._defaults)
         if self.chat_template.source:
@@ -65,19 +72,8 @@ class Preparer:
             self.chat_template.check_variables(self.options.default_chat_template_kwargs)
         except RequestError as error:
             raise Fp8SpecError(f"--default-chat-template-kwargs: {error}") from error
-        parser = self.options.tool_call_parser
-        if not parser or self.chat_template.syntax.mentions(TOOL_FORMATS[parser].marker):
-            return
-        for other, form in TOOL_FORMATS.items():
-            if self.chat_template.syntax.mentions(form.marker) and form.prefix:
-                raise Fp8SpecError(
-                    f"the chat template has the model write {form.marker}, which --tool-call-parser {parser} "
-                    f"would leave in the content; use {other}"
-                )
-        if "tools" not in self.chat_template.syntax.variables:
-            log.warning("the chat template does not read tools, so automatic tool choice will be refused")
-        elif TOOL_FORMATS[parser].prefix:
-            log.warning("the chat template never writes %s, so %s may not suit it", TOOL_FORMATS[parser].marker, parser)
+        if self.options.tool_call_parser:
+            check_suits(self.options.tool_call_parser, self.chat_template.syntax)
 
     def completion(self, body: CompletionRequest) -> Prepared:
         given: Any = body.prompt
@@ -116,9 +112,12 @@ class Preparer:
         tools = tool_use(body, params.structured_outputs, self.options)
         chooses_tools = tools is not None and tools.choice == "auto"
         text = self.render(body, check_tools=chooses_tools)
-        parts_reasoning = self._parts_reasoning(body)
+        form = self._reasoning_form(body)
+        parts_reasoning = form is not None
         continued = text_of(body.messages[-1].content) if body.continue_final_message else ""
-        reasoning = reasoning_after(text, continued) if parts_reasoning else None
+        reasoning = reasoning_after(text, continued, form) if form else None
+        if reasoning and tools and tools.form.ends_reasoning:
+            reasoning = replace(reasoning, call=tools.form.marker)
         if reasoning and not body.include_reasoning and (body.logprobs or body.return_token_ids or body.return_drafted):
             raise RequestError(
                 "logprobs, return_token_ids and return_drafted would show the reasoning that include_reasoning hides",
@@ -127,15 +126,18 @@ class Preparer:
         if body.thinking_token_budget and (body.logprobs or not parts_reasoning):
             why = "cannot go with logprobs" if parts_reasoning else "needs --reasoning-parser"
             raise RequestError(f"thinking_token_budget {why}", "thinking_token_budget")
-        if tools and self._special.intersection(tools.form.markers):
+        tags = self._call_tags if tools and tools.form.head else ()
+        if tools and not (tools.form.head or tools.form.channels) and self._special.intersection(tools.form.markers):
             params = replace(params, skip_special_tokens=False)  # the parser has to see them
         ids = self._tokens(text, body, body.add_special_tokens)
         requests = self._requests(body, [ids], under_grammar(params, tools))
         for request in requests:
             request.reasoning, request.mark_drafted = reasoning, body.return_drafted
-            request.reasoning_budget = body.thinking_token_budget
+            request.reasoning_budget, request.markers = body.thinking_token_budget, tags
             request.calls_begin = tools.form.calls_begin if tools and chooses_tools else None
-        return Prepared(requests, [text], output_field(body), tools=tools, parts_reasoning=parts_reasoning)
+        kept = self._special.intersection([*tags, *markers_of(reasoning)])
+        hidden = tuple(sorted(kept)) if requests[0].params.skip_special_tokens else ()
+        return Prepared(requests, [text], output_field(body), [], tools, parts_reasoning, hidden)
 
     async def constrain(self, prepared: Prepared) -> None:
         """Compile the request's grammar, if it has one. That takes none of the threads that other requests need."""
@@ -154,7 +156,7 @@ class Preparer:
         defaults = self.options.default_chat_template_kwargs
         variables = {name: value for name, value in defaults.items() if name in template.syntax.variables}
         if body.reasoning_effort:
-            variables |= _effort_variables(body.reasoning_effort, template)
+            variables |= _effort_variables(body.reasoning_effort, template, self.options.reasoning_parser)
         messages = [message.model_dump(exclude_unset=True) for message in body.messages]
         tools = [tool.model_dump(exclude_none=True) for tool in body.tools or ()]
         limits.check_printed_size([messages, tools, body.documents, body.chat_template_kwargs])
@@ -181,15 +183,18 @@ class Preparer:
         source = body.chat_template or self._presets.template
         return ChatTemplate(self.tokenizer, source, call_format=call_format(self.options))
 
-    def _parts_reasoning(self, body: ChatRequest) -> bool:
-        if self.options.reasoning_parser or body.include_reasoning:
-            return self.options.reasoning_parser is not None
-        if not self._template_for(body).knows_reasoning:
+    def _reasoning_form(self, body: ChatRequest) -> Reasoning | None:
+        if self.options.reasoning_parser:
+            return REASONING_PARSERS[self.options.reasoning_parser]
+        if body.include_reasoning:
+            return None
+        form = self._template_for(body).syntax.reasoning
+        if form is None:
             raise RequestError(
                 f"include_reasoning false needs --reasoning-parser, or a chat template that knows {THINK}",
                 "include_reasoning",
             )
-        return True
+        return form
 
     def _params(self, body: Generation, **chosen: int | None) -> SamplingParams:
         if body.stream_options and not body.stream:
@@ -269,8 +274,12 @@ class Preparer:
         return params
 
 
-def _effort_variables(effort: str, template: ChatTemplate) -> dict[str, Any]:
+def _effort_variables(effort: str, template: ChatTemplate, parser: str | None) -> dict[str, Any]:
+    if effort == "none" and template.syntax.reasoning == HARMONY:
+        raise RequestError("this model always reasons, so reasoning_effort cannot turn that off", "reasoning_effort")
     wanted = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    if parser in ("deepseek_v3", "kimi_k2"):  # their templates' name for the switch
+        wanted["thinking"] = effort != "none"
     used = {name: value for name, value in wanted.items() if name in template.syntax.variables}
     if not used and (effort != "none" or template.knows_reasoning):
         raise RequestError("the chat template has no setting for reasoning_effort", "reasoning_effort")

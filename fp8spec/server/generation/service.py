@@ -76,7 +76,7 @@ class Service:
             _log_request(trace, prepared, body.n, worker.options.max_log_len)
         job = Job(prepared.requests, body.n, body.stream, arrived)
         tokenizer = self.preparer.tokenizer
-        exchange = Exchange(trace.id, body, prepared, job, tokenizer, worker.options, worker.checkpoint_hash)
+        exchange = Exchange(trace.id, body, prepared, job, tokenizer, self.preparer.options, worker.checkpoint_hash)
         return Generating(worker, self.lanes, reply(exchange))
 
 

@@ -15,6 +15,7 @@ from fp8spec.server.generation.fields import check_fields
 from fp8spec.server.generation.schema import Body, ChatRequest, Checked
 from fp8spec.server.generation.service import Exchange, renamed
 from fp8spec.server.transport.bodies import validate
+from fp8spec.text.messages import MEDIA, TEXT_ONLY
 
 Json = dict[str, Any]
 _CHAT = TypeAdapter(ChatRequest)
@@ -76,7 +77,8 @@ def of_kinds(field: str, noun: str, kinds: Mapping[str, type], advice: str, defa
         if not isinstance(kind, str):
             raise RequestError(f"each {noun} in {field} must be an object with a type", field)
         if kind not in kinds:
-            raise RequestError(f"{field} has a {noun} of type {kind[:100]!r}, which is not supported; {advice}", field)
+            why = TEXT_ONLY if MEDIA.search(kind) else advice
+            raise RequestError(f"{field} has a {noun} of type {kind[:100]!r}, which is not supported; {why}", field)
         return kinds[kind].model_validate(given | {"type": kind})  # type: ignore[attr-defined]
 
     union: Any = members[0]

@@ -17,7 +17,7 @@ from fp8spec.server.generation.schema import ChatRequest, CompletionRequest, Gen
 from fp8spec.server.generation.service import Exchange
 from fp8spec.server.worker import Sequence
 from fp8spec.structured.reasoning import MAY_REASON, ReasoningParser
-from fp8spec.text.messages import text_of
+from fp8spec.text.messages import numbered_id, text_of
 
 Json = dict[str, Any]
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -255,6 +255,9 @@ class ChatReply(Reply):
     def _call(self, block: Block, arguments: str) -> Json:
         # Mistral's templates refuse any id but one of nine letters and digits.
         key = block.key[:9] if self.options.tool_call_parser == "mistral" else f"chatcmpl-tool-{block.key}"
+        if self.options.tool_call_parser == "kimi_k2":
+            earlier = sum(len(message.tool_calls or ()) for message in self._body.messages)
+            key = numbered_id(block.name, earlier + block.number)
         return {"id": key, "type": "function", "function": {"name": block.name, "arguments": arguments}}
 
     def _entry(self, token: int, logprob: float) -> Json:

@@ -8,7 +8,7 @@ from fp8spec.server.api.responses.schema import ResponsesRequest
 from fp8spec.server.generation.blocks import Block, Event
 from fp8spec.server.generation.service import Exchange
 from fp8spec.server.generation.translation import BlockReply, Json
-from fp8spec.structured.reasoning import ReasoningParser
+from fp8spec.structured.reply import reasoning_parser
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -93,7 +93,7 @@ class ResponsesReply(BlockReply):
         }
 
     def _reasoning_tokens(self) -> int:
-        parser, tokens = ReasoningParser(self.exchange.prepared.requests[0].reasoning), 0
+        parser, tokens = reasoning_parser(self.exchange.prepared.requests[0].reasoning), 0
         for token in self.output.tokens:
             if not (parser.inside or parser.undecided):
                 break
