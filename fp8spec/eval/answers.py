@@ -67,8 +67,10 @@ def transcripts(conversation: Conversation, tokenizer: Tokenizer) -> list[Transc
 def _template(tokenizer: Tokenizer) -> ChatTemplate:
     """If it has no place for tool calls, they are written in the form that it asks the model for."""
     syntax = ChatTemplate(tokenizer).syntax
-    asked = (form for form in TOOL_FORMATS.values() if form.prefix and syntax.mentions(form.marker))
-    return ChatTemplate(tokenizer, clock=FIXED_CLOCK, call_format=next(asked, JSON_LIST))
+    form = TOOL_FORMATS.get(syntax.tool_format or "", JSON_LIST)
+    if form.head and "tools" not in syntax.variables:  # it asks for none, as in the models distilled from DeepSeek's
+        form = JSON_LIST
+    return ChatTemplate(tokenizer, clock=FIXED_CLOCK, call_format=form)
 
 
 def _first_special_token(text: str, tokenizer: Tokenizer) -> str | None:

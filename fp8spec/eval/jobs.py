@@ -10,11 +10,14 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows
 
-from fp8spec.errors import Fp8SpecError
+from fp8spec.errors import Fp8SpecError, RequestError
 from fp8spec.request import SamplingParams
+from fp8spec.structured.reasoning import FINAL, GEMMA, HARMONY, MAY_REASON, reasoning_after
+from fp8spec.structured.tools import TOOL_FORMATS
 from fp8spec.text.chat import FIXED_CLOCK, ChatTemplate
 from fp8spec.text.tokenizer import Tokenizer
 
+_QUESTION = "Which is the longest river"
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _MAX_GEN_TOKS = 256  # lm-eval's default
 
@@ -105,7 +108,7 @@ class Encoder:
             raise Fp8SpecError(f"chat_template_args is {self.chat_template_args!r}; it must be a mapping")
         if isinstance(self.think_end_token, int) and self.think_end_token not in self.tokenizer.pieces:
             raise Fp8SpecError(f"think_end_token is {self.think_end_token}, which is the id of no token")
-        if self.enable_thinking and not self.think_end:
+        if self.enable_thinking and not (self.think_end or self._own_reasoning):
             raise Fp8SpecError(
                 "enable_thinking needs think_end_token, such as </think>, to tell where an answer starts"
             )
@@ -127,6 +130,29 @@ class Encoder:
     def think_end(self) -> str | None:
         token = self.think_end_token
         return self.tokenizer.decode([token]) if isinstance(token, int) else token or None
+
+    @cached_property
+    def _own_reasoning(self) -> tuple[str, str] | None:
+        """How a chat's prompt ends, and what ends the reply's reasoning, for families whose templates show both."""
+        try:
+            syntax = self._template.syntax
+        except RequestError:  # it has no usable template
+            return None
+        form, calls = syntax.reasoning, TOOL_FORMATS.get(syntax.tool_format or "")
+        if form is None or (form == MAY_REASON and not (calls and calls.head and "tools" in syntax.variables)):
+            return None
+        if form == GEMMA and not (self.enable_thinking or self.chat_template_args.get("enable_thinking")):
+            return None
+        opening = self.chat([{"role": "user", "content": _QUESTION}]).rpartition(_QUESTION)[2]
+        if not reasoning_after(opening, form=form):
+            return None
+        return opening, FINAL if form == HARMONY else form.end
+
+    def _think_end_after(self, context: str) -> str | None:
+        if self.think_end or not self._own_reasoning:
+            return self.think_end
+        opening, end = self._own_reasoning
+        return end if self.enable_thinking or context.endswith(opening) else None
 
     def ids(self, text: str) -> list[int]:
         started = text.startswith(self.tokenizer.decode([self.prefix]))  # as a chat template leaves it
@@ -198,7 +224,7 @@ class Encoder:
             count,
             tuple(sorted(options.items())),
             sample_seed if sampled else 0,  # so that equal greedy requests are one job
-            self.think_end,
+            self._think_end_after(context),
         )
         return Encoded("generate_until", (job,), excess > 0, excess)
 
