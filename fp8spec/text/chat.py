@@ -23,6 +23,7 @@ from fp8spec.text.messages import (
     one_call_each,
     results_as_user,
     system_as_user,
+    text_before_calls,
     with_numbered_ids,
     with_short_ids,
 )
@@ -139,6 +140,8 @@ class ChatTemplate:
             plain = [with_short_ids(message) for message in plain]
         if self.syntax.tool_format == "kimi_k2":
             plain = with_numbered_ids(plain)
+        if self.syntax.tool_format == "gemma4":
+            plain = text_before_calls(plain)
         if self.syntax.tool_format == "openai":
             plain, tools = one_call_each(plain), tools and [_with_description(tool) for tool in tools]
 

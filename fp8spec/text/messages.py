@@ -131,6 +131,20 @@ def with_numbered_ids(messages: list[Message]) -> list[Message]:
     return renamed
 
 
+def text_before_calls(messages: list[Message]) -> list[Message]:
+    """The text beside calls becomes a message of its own.
+
+    Gemma's template would put it after their results and end the turn. Harmony's would drop it.
+    """
+    turns: list[Message] = []
+    for message in messages:
+        if "tool_calls" in message and message["content"].strip():
+            turns += [{"role": message["role"], "content": message["content"]}, message | {"content": ""}]
+        else:
+            turns.append(message)
+    return turns
+
+
 def one_call_each(messages: list[Message]) -> list[Message]:
     """In Harmony a message is text or one call, and a result belongs to the last call. Reasoning is `thinking`."""
     turns: list[Message] = []
@@ -141,7 +155,7 @@ def one_call_each(messages: list[Message]) -> list[Message]:
         reasoning = {"thinking": thinking.pop()} if thinking else {}
         turns.append({"role": "assistant", "content": "", "tool_calls": [call], **reasoning})
 
-    for message in messages:
+    for message in text_before_calls(messages):
         if message["role"] == "tool" and waiting:
             ids, key = [call.get("id") for call in waiting], message.get("tool_call_id")
             add_call(waiting.pop(ids.index(key) if key in ids else 0))
@@ -149,8 +163,6 @@ def one_call_each(messages: list[Message]) -> list[Message]:
             add_call(waiting.pop(0))
         if "tool_calls" in message:
             waiting, thinking[:] = list(message["tool_calls"]), filter(None, [message.get("reasoning")])
-            if message["content"].strip():
-                turns.append({"role": message["role"], "content": message["content"]})
         else:
             turns.append(message | {"thinking": message["reasoning"]} if message.get("reasoning") else message)
     for call in waiting:

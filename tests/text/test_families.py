@@ -1,4 +1,4 @@
-"""Earlier calls, in templates that read them as Kimi's and gpt-oss's do."""
+"""Earlier calls, in templates that read them as Kimi's, Gemma's and gpt-oss's do."""
 
 from fp8spec.text.chat import ChatTemplate
 
@@ -17,6 +17,14 @@ def test_kimi_sees_each_function_in_its_id(tokenizer):
     )
     prompt = ChatTemplate(tokenizer, source).render(MESSAGES)
     assert prompt == "[Hi][Wait functions.f:0 functions.g:1][Gfunctions.g:1][Ffunctions.f:0]"
+
+
+def test_gemma_gets_the_text_before_the_calls(tokenizer):
+    source = (
+        "{% set unused = '<|tool_call>' %}{% for m in messages %}"
+        "[{% for call in m.tool_calls %}{{ call.function.name }}{% endfor %}{{ m.content }}]{% endfor %}"
+    )
+    assert ChatTemplate(tokenizer, source).render(MESSAGES) == "[Hi][Wait][fg][G][F]"
 
 
 def test_harmony_gets_each_call_before_its_result(tokenizer):
