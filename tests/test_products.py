@@ -27,3 +27,10 @@ def test_a_layer_goes_to_onednn_unless_it_needs_a_gradient():
     with FastLinears():
         layer(x).sum().backward()
     assert torch.equal(layer.weight.grad, torch.full((4, 8), 3.0))
+
+
+def test_a_bias_may_be_every_other_value_of_a_tensor():
+    x, weight, bias = torch.randn(3, 16), torch.randn(8, 16), torch.randn(16)[::2]
+    with FastLinears():
+        found = torch.nn.functional.linear(x, weight, bias)
+    torch.testing.assert_close(found, x @ weight.T + bias)

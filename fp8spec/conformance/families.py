@@ -25,10 +25,11 @@ def check_rollback(kernels: Kernels) -> None:
     """However many drafts are accepted, a delta net ends with the bits that plain decoding leaves."""
     tokens, states = MAX_DRAFTS + 7, []
     # The bias makes 5 the next token. So a run is accepted up to its first other draft.
-    for runs in ([[5, 5, 9, 5], [9, 5], [5] * MAX_DRAFTS, [5, 9, 9]], [[]] * tokens):
+    plain: list[list[int]] = [[]] * (tokens + 1)
+    for runs in ([[5, 5, 9, 5], [9, 5], [5] * MAX_DRAFTS, [5, 9, 9], []], plain):
         scene = Scene(Twin(kernels) if runs[0] else kernels, DELTA, [Sequence(12, seed=2, biases={5: 60.0})])
         model, state = Model(scene), scene.state
-        for drafts in (*runs, []):
+        for drafts in runs:
             shape, length = scene.plan(room=len(drafts)), int(state.slots[0, Slot.LENGTH])
             state.tokens[0, length : length + len(drafts)] = state.tokens.new_tensor(drafts)
             state.rows[0, Row.SUBMITTED] = len(drafts)

@@ -46,6 +46,7 @@ class Reader:
         self.checkpoint = Checkpoint(folder) if folder else None
         self.names = frozenset(filter(keep, self.checkpoint.files) if self.checkpoint else ())
         self.unused = set(self.names)
+        self.elsewhere: set[str] = set()  # modules that other ranks read
 
     def tensor(self, name: str, *shapes: tuple[int, ...], format: WeightFormat = BF16) -> Tensor:
         if self.checkpoint is None:
@@ -179,7 +180,7 @@ class Reader:
     def _is_harmless(self, name: str) -> bool:
         if self.checkpoint and name.endswith("_zero_point"):
             return not self.checkpoint.read(name).float().any()
-        return name.endswith(_HARMLESS)
+        return name.endswith(_HARMLESS) or name.rpartition(".")[0] in self.elsewhere
 
     def _statistic(self, name: str, shape: tuple[int, ...], dummy: float) -> Tensor:
         if self.checkpoint is None:
@@ -264,6 +265,9 @@ def _dummy(name: str, shape: tuple[int, ...], format: WeightFormat, device: torc
     """Values of a realistic size. A short random block is repeated, since drawing billions takes minutes."""
     if len(shape) != 2 or "scale" in name:
         return torch.full(shape, 2e-4 if "scale" in name else 1.0, device=device)
+    if device.type == "meta":
+        dtype = torch.int8 if format.int8 else E4M3FN.dtype if format.fp8 else torch.bfloat16
+        return torch.empty(shape, dtype=dtype, device=device)
     seeded = torch.Generator().manual_seed(zlib.crc32(name.encode()))  # every rank must get the same
     block = torch.randn(1_000_003 if shape[0] * shape[1] > 2**20 else shape[0] * shape[1], generator=seeded)
     if format.int8:

@@ -10,6 +10,7 @@ from fp8spec.kernels.formats import BF16, E4M3FN, FP8, hadamard
 from fp8spec.kernels.protocol import Kernels
 from fp8spec.kernels.tensors import Weight
 from fp8spec.models.blocks.base import MatrixSpec
+from fp8spec.models.quantization import spellings
 from fp8spec.models.reader import Reader, Share
 
 _ROWS_PER_ROUNDING = 512  # so that no float32 copy of a whole matrix is made
@@ -28,8 +29,11 @@ class WeightLoader:
 
     def matrix(self, matrix: MatrixSpec, shard: MatrixSpec) -> Weight:
         """This rank's part of a matrix. `shard` gives the shapes of such a part."""
-        held = len(shard.experts)
-        experts = matrix.experts[self.rank * held :][:held] if held < len(matrix.experts) else matrix.experts
+        experts, held = matrix.experts, len(shard.experts)
+        if held < len(experts):
+            experts = experts[self.rank * held :][:held]
+            others = matrix.modules.keys() - {module for modules in experts for module in modules}
+            self.reader.elsewhere |= {name for module in others for name in spellings(module)}
         shapes = (matrix if matrix.rows else shard).experts[0].values()
         weights = []
         for modules in experts:

@@ -17,6 +17,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     suits = input.is_cpu and input.dtype == torch.float32 and input.dim() > 1 and input.numel() > 0
     needs_gradient = torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad)
     if suits and not needs_gradient and torch.backends.mkldnn.is_available():
+        bias = None if bias is None else bias.contiguous()  # oneDNN ignores its stride
         return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
     return torch.nn.functional.linear(input, weight, bias)
 

@@ -8,12 +8,12 @@ import pytest
 from fp8spec.conformance.parity import CASES, Mismatch
 from fp8spec.kernels.formats import E4M3FNUZ
 from fp8spec.kernels.reference import backend as reference
-from fp8spec.kernels.reference import ledger, sampling
+from fp8spec.kernels.reference import delta, ledger, sampling
 
 TRUNCATE = "(x.view(torch.int32) & -65536).view(torch.float32)"
 LAYER_FAULTS = {
     "BF16 by truncation": ("layer: BF16", "_padded(x.to(self.dtype)", f"_padded({TRUNCATE}.to(self.dtype)"),
-    "product left unrounded": ("layer: ragged batch", ".float()).to(self.dtype).float()", ".float())"),
+    "product left unrounded": ("layer: ragged batch", "_sum(product).to(self.dtype).float()", "_sum(product)"),
     "a share's last part lost": ("ranks: shares of a sum", "self._total(product).to(", "self._total(product[:-1]).to("),
     "epsilon dropped": ("layer: ragged batch", "keepdim=True) + eps)", "keepdim=True) + 1e-6)"),
     "last norm writes back": ("layer: ragged batch", "if not final:", "if True:"),
@@ -87,17 +87,16 @@ LAYER_FAULTS |= {
     "first expert's block scales": ("blocks: experts", "[..., own]", "[..., : weight.outputs]"),
     "ties go to the higher expert": (
         TIES,
-        "scores.argsort(dim=1, descending=True, stable=True)",
-        "scores.argsort(dim=1, stable=True).flip(1)",
+        "values.argsort(dim=1, descending=True, stable=True)",
+        "values.argsort(dim=1, stable=True).flip(1)",
     ),
-    "router's logits left unrounded": (ODD, "self._total(logits[:, : len(live)])", "logits[0, : len(live)]"),
     "always renormalized": (ODD, "if router.renormalize:", "if True:"),
     "never renormalized": (TIES, "if router.renormalize:", "if False:"),
     "NaN shares hidden": ("experts: faults", "_padded(shares.float(),", "_padded(shares.float().nan_to_num(),"),
     "NaN takes one expert twice": (
         "experts: faults",
-        "        shares = scores.double()",
-        "        chosen[scores.isnan().any(1)] = 0; shares = scores.double()",
+        "        shares = scores.gather",
+        "        chosen[scores.isnan().any(1)] = 0; shares = scores.gather",
     ),
     "choices noted by position": (ODD, "recent[live[:, Item.SOURCE]]", "recent[live[:, Item.POSITION]]"),
     "other notes wiped": (ODD, "router.recent[live", "router.recent.zero_()[live"),
@@ -222,9 +221,72 @@ LEDGER_FAULTS = {
     "rejected draft stays cached": ("head: greedy and temperature", "min(slot[Slot.DRAFT_CACHED], ", "max(slot[2], "),
     "failed row goes on": ("head: faults", "slot[Slot.LIMIT] = 0", "pass"),
 }
+SIGMOID, SINKS = "experts: sigmoid, in groups", "family: sinks, clamps and expert biases"
+WIDEST, GATED_SHARE = "family: heads of 512, V norm, GELU, capped logits", "experts: one rank's, gated"
+LAYER_FAULTS |= {
+    "router's logits through BF16": (SIGMOID, "ranked = logits = _sum(", "ranked = logits = self._total("),
+    "bias left out of the choice": (SIGMOID, "scores.float() + router.choice_bias", "scores.float()"),
+    "bias in the shares": (SIGMOID, "scores.gather(1, chosen)", "ranked.double().gather(1, chosen)"),
+    "a group worth its best": (SIGMOID, "groups.topk(2)", "groups.topk(1)"),
+    "all groups count": (SIGMOID, "if router.groups == 1:", "if True:"),
+    "shares not scaled": (SIGMOID, "shares *= router.share_scales[chosen]", "pass"),
+    "NaN hidden from a sigmoid": (
+        "experts: sigmoid faults",
+        "logits = _sum(logits[",
+        "logits = _sum(logits.nan_to_num()[",
+    ),
+    "other ranks' parts not cleared": (GATED_SHARE, "unrouted=0.0", "unrouted=1.0"),
+    "the first expert as the gate": (GATED_SHARE, "gate[:, taken, -1:]", "gate[:, taken, :1]"),
+    "state not scaled": (GATED_SHARE, "states * scale", "states"),
+    "one rank's squares": ("family: QK norm across heads", "squares[:, : len(q)]", "squares[:1, : len(q)]"),
+    "Q's squares for K": ("family: QK norm across heads", "k * factors[:, 1]", "k * factors[:, 0]"),
+    "sinks in base 2": (SINKS, "-1, 1, 1) / math.log(2) - top", "-1, 1, 1) - top"),
+    "sinks at the probabilities' scale": ("family: sinks with FP8 products", ".double() / unit", ".double()"),
+    "pages before the window read": (SINKS, "max(first_position + 1 - window, 0), end", "end"),
+    "gate clamped below too": (SINKS, "gate.clamp(max=CLAMP)", "gate.clamp(-2, CLAMP)"),
+    "up not clamped": (SINKS, "up.clamp(-CLAMP, CLAMP)", "up"),
+    "the first expert's bias": (SINKS, "weight.bias[own]", "weight.bias[: weight.outputs]"),
+    "no output gate": ("family: gated heads of 256", "if layer.gated and", "if False and"),
+    "V not normed": (WIDEST, "if layer.v_norm:", "if False:"),
+    "exact GELU": (WIDEST, 'approximate="tanh"', 'approximate="none"'),
+    "logits not capped": (WIDEST, "if head.cap:", "if False:"),
+    "one scale for a latent's two parts": (
+        "latent: decoding",
+        "positions]) / layer.k_scale",
+        "positions]) / layer.v_scale",
+    ),
+    "rotary queries at their own scale": ("latent: decoding", " * (layer.k_scale / layer.v_scale)", ""),
+    "the end of a key as its value": ("latent: decoding", "[..., : layer.head_size]", "[..., -layer.head_size :]"),
+    "every head the first's matrix": (
+        "latent: decoding",
+        "heads, matrices)",
+        "heads, matrices[:1].expand_as(matrices))",
+    ),
+    "z not gated by SiLU": ("delta: ragged batch", "normed * silu(z)", "normed * z.sigmoid()"),
+}
+DELTA_FAULTS = {
+    "taps in reverse": ("delta: ragged batch", "layer.taps.T", "layer.taps.flip(0).T"),
+    "stale inputs before the start": ("delta: ragged batch", "before[:, None] < 0", "before[:, None] < -9"),
+    "q not scaled": ("delta: ragged batch", " * DELTA_HEAD**-0.5", ""),
+    "a and b swapped": ("delta: ragged batch", "b, a =", "a, b ="),
+    "key heads in turn": ("delta: prompts", "repeat_interleave(heads // layer.key_heads, 0)", "repeat(3, 1)"),
+    "update before the decay": ("delta: ragged batch", "(decayed * k)", "(memory * k)"),
+    "an old state multiplied by zero": (
+        "delta: ragged batch",
+        "torch.zeros_like(layer.states[slot])",
+        "0 * layer.states[slot]",
+    ),
+    "accepted drafts not replayed": ("delta: rollback", "min(int(layer.held[slot]), first), first", "0"),
+    "drafts taken in": ("delta: rollback", "min(int(state.slots[slot, Slot.LENGTH]), end)", "end"),
+}
 FAULTS = {
     name: (module, *fault)
-    for module, faults in ((reference, LAYER_FAULTS), (sampling, SAMPLING_FAULTS), (ledger, LEDGER_FAULTS))
+    for module, faults in (
+        (reference, LAYER_FAULTS),
+        (sampling, SAMPLING_FAULTS),
+        (ledger, LEDGER_FAULTS),
+        (delta, DELTA_FAULTS),
+    )
     for name, fault in faults.items()
 }
 

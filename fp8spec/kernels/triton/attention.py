@@ -187,7 +187,8 @@ def _segment(
     acc = tl.full((ROWS, D), 0.0, tl.float32)
     odd_acc = acc
     # The order of `tl.sum` would follow the tile's height. That of a product with ones is the instruction's own.
-    NARROWEST: tl.constexpr = 8 if is_cuda() else 16
+    # On sm_90 its shape also decides whether warps divide the rows or the features, and wide heads need the latter.
+    NARROWEST: tl.constexpr = 2 * ROWS if SLICED else 8 if is_cuda() else 16
     mass = tl.full((ROWS, NARROWEST), 0.0, tl.float32)
     ones = tl.full((KEYS, NARROWEST), 1.0, tl.float32).to(q.dtype)
     begin, end = _tiles_before(lowest // KEYS, segment, TILES), _tiles_before(last // KEYS + 1, segment, TILES)
@@ -419,7 +420,7 @@ def merge(
     offsets = head[:, None] * D + tl.arange(0, D)[None, :]
     peak = tl.full((BLOCK,), _EMPTY, tl.float32)
     mass, acc = tl.full((BLOCK,), 0.0, tl.float32), tl.full((BLOCK, D), 0.0, tl.float32)
-    AT_ONCE: tl.constexpr = 4  # segments whose loads are in flight together
+    AT_ONCE: tl.constexpr = 4 if BLOCK * D <= 8192 else 1  # segments whose loads are in flight together
     for first in range(0, live, AT_ONCE):
         for i in tl.static_range(AT_ONCE):
             base = (start + first + i) * HEADS

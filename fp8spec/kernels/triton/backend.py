@@ -86,7 +86,7 @@ class TritonKernels(MixerLaunches, SamplingLaunches):
         width = next(given.shape[-1] for given in (source, product) if given is not None)
         arguments = out[:, column:], out.shape[1], source, norm_weight, float(eps), float(update_scale)
         lines = {name: None if index is None else int(index) for name, index in (("READ", read), ("WRITE", write))}
-        options = read_product(product, summed=True) | lines | self._line(width) | self._registers
+        options = read_product(product, summed=True) | lines | self._line(width)
         options |= read_gates(gate) | {"GATES": 0 if gate is None else gate.shape[2], "scale": float(scale)}
         self._launch(rowwise.place, (len(items.table),), *arguments, items.table, items.count, **options)
 

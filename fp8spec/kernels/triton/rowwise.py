@@ -108,15 +108,14 @@ def place(
         return
     taken = line if READ is None else tl.load(items + line * Item.WIDTH + READ)
     given = line if WRITE is None else tl.load(items + line * Item.WIDTH + WRITE)
+    if gate_product is not None:
+        logit = sum_parts(gate_product, gate_parts, gate_bound, taken, GATES - 1, line >= 0, GATES, GATE_MOST_PARTS)
+        update_scale *= sigmoid(logit)
     i = tl.arange(0, BLOCK)
     inside = i < WIDTH
     x = tl.full((BLOCK,), 0.0, tl.float32)
     if source is not None:
         x = tl.load(source + taken.to(tl.int64) * WIDTH + i, mask=inside, other=0.0)
-    if gate_product is not None:
-        update_scale *= sigmoid(
-            sum_parts(gate_product, gate_parts, gate_bound, taken, GATES - 1, line >= 0, GATES, GATE_MOST_PARTS)
-        )
     if product is not None:
         x += load_product(product, parts, bound, taken, i, inside, WIDTH, MOST_PARTS) * update_scale
     if norm_weight is not None:

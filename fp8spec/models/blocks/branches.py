@@ -36,7 +36,7 @@ class BranchesSpec(MoeSpec):
         moe, prefix = super().load(loader), self.prefix
         router = replace(moe.router, share_scales=loader.vector(f"{prefix}.router.per_expert_scale", self.experts))
         return Branches(
-            **vars(moe) | {"router": router},
+            **vars(replace(moe, router=router)),
             router_norm_weight=loader.vector(f"{prefix}.router.scale", self.hidden) * self.hidden**-0.5,
             dense_norm_weight=loader.norm_weight(f"{prefix}.post_feedforward_layernorm_1", self.hidden),
             routed_norm_weight=loader.norm_weight(f"{prefix}.post_feedforward_layernorm_2", self.hidden),

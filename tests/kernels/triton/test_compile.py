@@ -17,6 +17,7 @@ from fp8spec.models.shapes import NAMED
 
 KERNELS = {"arrange", "embed", "norm", "linear", "rope", "attend", "merge", "gate", "head", "select"}
 KERNELS |= {"verify", "extend_drafts", "look_up", "place", "choose", "sort_pairs", "grouped", "fold", "summarize"}
+KERNELS |= {"mean_squares", "split_latents", "rotate_queries", "by_head", "convolve", "recur", "remember", "gated_norm"}
 FP8_INSTRUCTIONS = {
     "gfx90a": "v_mfma_f32_16x16x16f16",
     "gfx942": "v_mfma_f32_16x16x32_fp8_fp8",
@@ -34,6 +35,8 @@ def cover(target):
     def kind(launch):
         types = [launch.arguments[name].dtype for name in ("x", "w", "k_cache") if name in launch.arguments]
         blocks = [bool(launch.arguments.get(name)) for name in ("BLOCKS", "X_BLOCKS")]
+        if extras := for_families(launch):
+            return launch.name, *types, *extras, *(launch.arguments.get(name) for name in ("ROWS", "SPLIT"))
         if launch.arguments.get("mean") is not None:
             return launch.name, "centred", launch.arguments["ROTATE"]
         if extras := for_heads(launch):
@@ -48,6 +51,18 @@ def cover(target):
         return launch.name, *types, *options, launch.name == "linear" and launch.arguments["SPLIT"]
 
     return list({kind(launch): launch for launch in launches(target)}.values())
+
+
+def for_families(launch):
+    """What sets apart the variants that only some families launch."""
+    switches = "R", "V_NORM", "RANKS", "QKV", "GATES", "KIND", "CAP"
+    extras = [(name, launch.arguments[name]) for name in switches if launch.arguments.get(name)]
+    extras += [name for name in ("sinks", "choice_bias") if launch.arguments.get(name) is not None]
+    return extras + [launch.arguments[name] for name in ("D", "EXPERTS") if wide(launch, name)]
+
+
+def wide(launch, name):
+    return launch.name != "grouped" and launch.arguments.get(name, 0) > 128
 
 
 def for_heads(launch):
@@ -70,6 +85,9 @@ def test_every_kernel_keeps_the_rules(target):
     variants = targets.compile_all(target, cover(target))
     assert targets.violations(target, variants) == []
     assert {variant.launch.name for variant in variants} == KERNELS
+    sizes = {(v.launch.arguments["D"], v.launch.arguments["R"]) for v in variants if v.launch.name == "attend"}
+    assert sizes >= {(256, 0), (512, 0), (512, 64)}
+    variants = [variant for variant in variants if not for_families(variant.launch)]
     for kernel in ("grouped fp8", "grouped fp8 blocks", "linear fp8 blocks"):
         assert [v.facts.matrix for v in variants if v.kernel == kernel] == [(FP8_INSTRUCTIONS[target],)]
     for kernel, count in (("linear int8", 2), ("grouped int8", 1)):

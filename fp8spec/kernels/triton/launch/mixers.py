@@ -87,6 +87,7 @@ class MixerLaunches(Launcher):
         reachable = ceil_div(state.pages.shape[1] * layer.page_size, attention.RUN.value)
         paged, group = _paged(layer, state, tokens), layer.heads // layer.kv_heads
         paged |= {name: self._cache_operand(paged[name]) for name in ("k_cache", "v_cache")}
+        registers = {"maxnreg": 255} if self._registers and layer.head_size > 128 else {}
         for short, tile, split in launches:
             further = (
                 ceil_div((edge if short else len(q)) * group, tile.rows)
@@ -116,6 +117,7 @@ class MixerLaunches(Launcher):
                 CAUSAL=layer.causal,
                 **paged,
                 **self._tiled(tile),
+                **registers,
             )
         out, destination = self._input(into, tokens)
         block, gates = next_power_of_2(layer.heads), qkv if layer.gated else None
