@@ -72,14 +72,14 @@ def test_the_fold_widens_a_part_at_a_time_and_gives_the_same_bits_on_any_number_
     matrix = spec.layers[0].matrices["down"]
     ((module, shape),) = matrix.modules.items()
     with Widest() as widest:
-        weight = loader.matrix(matrix.experts, [shape])
+        weight = loader.matrix(matrix, matrix)
     assert weight.inputs < widest.most <= weight.values.numel() // 8
     assert (weight.values.float().abs() == 2**-9).any()  # a subnormal
     exact = reader.dequantized(module, shape).double() @ weight.input_mean.double()
     torch.testing.assert_close(weight.bias, exact.float())
     try:
         torch.set_num_threads(3)
-        assert loader.matrix(matrix.experts, [shape]).bias.equal(weight.bias)
+        assert loader.matrix(matrix, matrix).bias.equal(weight.bias)
     finally:
         torch.set_num_threads(1)
 

@@ -309,9 +309,9 @@ def test_the_plan_for_llama_70b_on_eight_gpus():
     [
         (tiny.write_model, WIDE, 3, "4 attention heads; sizes that work: 1, 2, 4$"),
         (tiny.write_model, dict(hidden_size=96, num_attention_heads=6), 3, "2 KV heads.*: 1, 2, 6$"),
-        (tiny.write_model, {}, 4, "192 inputs of model.layers.0.mlp.down_proj into multiples of 32.*: 1, 2$"),
-        (write_blocked, MOE, 2, r"128 inputs of \S+experts.0.down_proj .* block scales need.*: 1$"),
-        (write_rotated, {}, 2, r"192 inputs of \S+down_proj into multiples of 64, which its rotation needs.*: 1$"),
+        (tiny.write_model, MOE | dict(moe_intermediate_size=96), 4, r"96 inputs of \S+ into multiples of 32.*: 1, 2$"),
+        (write_blocked, MOE | dict(num_experts=5), 2, r"128 inputs of \S+experts.0.down_proj .* block scales.*: 1$"),
+        (write_blocked, {}, 4, r"256 inputs of \S+o_proj into multiples of 128, which its block scales need.*: 1, 2$"),
         (write_rotated, MOE, 4, r"128 inputs of \S+experts.0.down_proj .* its rotation needs.*: 1, 2$"),
         (tiny.write_model, {}, 0, "at least 1"),
     ],
@@ -395,3 +395,13 @@ def test_expert_parallelism_needs_experts_that_can_be_dealt_out(target, tmp_path
     model = tiny.write_model(tmp_path, **MOE)
     with pytest.raises(Fp8SpecError, match=r"does not divide the model's 6 experts; sizes that work: 1, 2$"):
         dry_run(EngineConfig(model, enable_expert_parallel=True, tensor_parallel_size=4))
+
+
+@pytest.mark.parametrize("format", [FP8, INT8_ROTATED], ids=lambda format: format.name)
+def test_a_dense_mlp_of_any_width_is_padded_with_its_means_and_biases(threads, tmp_path, format):
+    source = tiny.write_model(tmp_path / "source", mlp_bias=True)
+    model = tiny.write_quantized(source, tmp_path / "out", format, centred=True)
+    exact, whole, divided = LLM(source, dtype="float32"), LLM(model), LLM(model, tensor_parallel_size=4)
+    assert divided.engine.runner.step.target.layers[0].feed_forward.down.inputs == 64  # the last rank has only zeros
+    expected = prompt_logits(exact, IDS)
+    assert kl(expected, prompt_logits(divided, IDS)) < 1.3 * kl(expected, prompt_logits(whole, IDS))
