@@ -25,7 +25,11 @@ SLOW += ("int8: prompts", "int8: an outlier", "int8: experts", "rotated: prompts
 SLOW += ("rotated: an outlier", "rotated: faults", "centred: FP8 prompts", "centred: rotated INT8 prompts")
 SLOW += ("centred: INT8", "invariance: INT8", "invariance: rotated experts", "invariance: centred FP8")
 SLOW += ("invariance: centred, rotated INT8 within wide bounds", "invariance: centred, rotated INT8")
-SLOW += ("invariance: balanced keys",)
+SLOW += ("invariance: balanced keys", "invariance: latents", "invariance: latents within wide bounds")
+SLOW += ("invariance: delta net", "invariance: gated heads of 256", "invariance: heads of 512", "invariance: sinks")
+SLOW += ("invariance: sigmoid routing", "delta: prompts", "delta: rollback", "latent: BF16 prompts")
+SLOW += ("latent: many heads, centred", "family: gated heads of 256 in BF16 prompts")
+SLOW += ("family: heads of 512 in BF16 prompts",)
 USUAL = {
     "gfx942": [name for name in TRITON_CASES if name not in SLOW],
     "gfx90a": ["layer: FP8 products", "layer: clipping", "head: FP8 weights", "weight-only: odd sizes"],
