@@ -55,7 +55,6 @@ def test_vllms_keywords(theirs, ours, notice, caplog):
     "options, cause",
     [
         (dict(max_modl_len=8), "did you mean max_model_len"),
-        (dict(enable_expert_parallel=True), "enable_expert_parallel is not supported"),
         (dict(speculative_config={"method": "medusa"}), "medusa"),
         (dict(speculative_config={"expert_prefetch": "no"}), "true or false"),
         (dict(speculative_config='{"method": "ngram"}'), "must be a mapping"),

@@ -59,7 +59,7 @@ def test_real_stages_pass_without_the_packages_that_a_bare_gpu_host_lacks(tmp_pa
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     check = Check("cpu", tmp_path / "out", 600)
     check.stages = {name: check.stages[name] for name in ("doctor-engine", "tests")}
-    check.stages["tests"] += ["-k", "ragged or arrivals"]
+    check.stages["tests"] += ["-k", "(ragged and not delta) or arrivals"]
     check.progress.tests["tests/gpu/test_gpu.py::test_kernels_match_their_twins[layer: ragged batch]"] = "SKIPPED"
     assert check.run() == 0
     report = (tmp_path / "out" / "report.md").read_text()

@@ -15,23 +15,26 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fp8spec.errors import Fp8SpecError, one_line
+from fp8spec.kernels.formats import BLOCK
 from fp8spec.models import mxfp4
 from fp8spec.models.blocks.moe import TRANSFORMERS_STACKS, MoeNames
 from fp8spec.models.families import FAMILIES
 from fp8spec.models.heads.detect import head_method
 from fp8spec.models.hub import download
 from fp8spec.models.published import is_multimodal, text_config, text_name
+from fp8spec.utils.arithmetic import ceil_div
 from fp8spec.utils.documents import read_text
 
 DRAFT = "draft"  # the subfolder of a draft model that comes with its target
 RECORD = "fp8spec.json"  # `fp8spec quantize` writes it
 STATISTICS = "fp8spec.statistics"  # other engines would take a file named *.safetensors for weights
+TIKTOKEN = "tiktoken.model"
 _SINGLE_FILE = "model.safetensors"
 _PICKLE = "pytorch_model.bin"  # the first EAGLE-3 heads were published in no other form
 _INDEX = "model.safetensors.index.json"
 # A model whose repository has one of these would answer differently without it.
 _NEEDED_FILES = ["config.json", "generation_config.json", "adapter_config.json", "tokenizer.json"]
-_NEEDED_FILES += ["tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*", STATISTICS]
+_NEEDED_FILES += ["tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*", TIKTOKEN, STATISTICS]
 # No pattern starts with a star, which would also match in subfolders such as Llama's `original`.
 _SMALL_FILES = [*_NEEDED_FILES, _INDEX, RECORD, "hf_quant_config.json", "params.json", "chat_template.json"]
 _SMALL_FILES += ["mask_embedding.pt"]
@@ -42,7 +45,8 @@ _SMALL_FILES += ["README.md", "LICENSE*", "NOTICE*", "USE_POLICY*"]
 _BYTES_BEFORE_REOPENING = 32 << 20
 _LAYER = r"((?:model|mtp)\.layers\.\d+)\.(?:\w+\.)?"  # and any block within it
 # What may follow the name of a stack of experts, and what each expert's part of that tensor is called.
-_STACKED = {"": "weight", "_bias": "bias", "_blocks": mxfp4.BLOCKS, "_scales": mxfp4.SCALES}
+_STACKED = {"": "weight", "_bias": "bias", "_scale_inv": "weight_scale_inv"}
+_STACKED |= {"_blocks": mxfp4.BLOCKS, "_scales": mxfp4.SCALES}
 
 
 def locate(model: str, revision: str | None = None, weights: bool = True) -> Path:
@@ -278,6 +282,8 @@ def _unstack(name: str, place: _Place, shape: list[int], names: MoeNames, hidden
     layer, stack, suffix = match.groups()
     is_down = stack in (names.stacks[1], TRANSFORMERS_STACKS[1])
     transposed = not suffix and (names.interleaved or is_transposed(shape, is_down, hidden))
+    if suffix == "_scale_inv" and len(shape) == 3:  # a scale for each block, laid out as the weights are
+        transposed = is_transposed(shape, is_down, hidden and ceil_div(hidden, BLOCK))
     half, (gate, up, down) = shape[2 if transposed else 1] // 2, names.roles
     if is_down:
         roles = {down: slice(None)}

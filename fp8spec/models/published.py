@@ -66,6 +66,8 @@ def wrapped_names(name: str) -> list[str]:
 
 
 def _as_type(config: dict[str, Any], model_type: str) -> dict[str, Any]:
+    if config["model_type"] == "qwen3_vl_moe_text":  # its class has no such option, and always does it
+        config = config | {"norm_topk_prob": True}
     config = config | {"model_type": model_type}
     if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         config["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]]

@@ -38,7 +38,7 @@ class WeightLoader:
         weights = []
         for modules in experts:
             pairs = zip(modules.items(), shapes, strict=True)
-            shares = {module: self._share(whole, own, matrix.padded) for (module, whole), own in pairs}
+            shares = {module: self._share(whole, own, matrix) for (module, whole), own in pairs}
             part = self.reader.matrix(dict(modules), matrix.biased, shares)
             if matrix.rows:
                 part = _take_rows(part, matrix.rows(self.rank, self.ranks))
@@ -67,10 +67,11 @@ class WeightLoader:
             return replace(weight, values=values.clone())
         return weight
 
-    def _share(self, whole: tuple[int, int], own: tuple[int, int], padded: bool) -> Share:
-        """With fewer pieces than ranks, as of KV heads, neighbouring ranks get the same one, unless it is `padded`."""
-        sizes = zip(whole, own, strict=True)
-        pieces = [self.ranks if padded and size != piece else size // piece for size, piece in sizes]
+    def _share(self, whole: tuple[int, int], own: tuple[int, int], matrix: MatrixSpec) -> Share:
+        """With fewer pieces than ranks, as of KV heads, neighbouring ranks get the same one, unless it is padded."""
+        pieces = [size // piece for size, piece in zip(whole, own, strict=True)]
+        if matrix.padded:
+            pieces[matrix.divided == "inputs"] = self.ranks
         starts = [self.rank * count // self.ranks * piece for count, piece in zip(pieces, own, strict=True)]
         return slice(starts[0], starts[0] + own[0]), slice(starts[1], starts[1] + own[1])
 

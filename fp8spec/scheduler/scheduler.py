@@ -147,12 +147,20 @@ class Scheduler:
             if sequence not in self.running or sequence.prefill_left or sequence.remaining <= 0:
                 continue
             positions = sequence.kv_length + sequence.max_in_flight + 1
+            if self._waits_for_window(sequence, positions, plan):
+                continue
             while not self._reserve(sequence, positions, plan):
                 newest = next(reversed(self.running))
                 self._preempt(newest)
                 if newest is sequence:
                     return
             plan.rows.append(PlannedRow(sequence, sequence.epoch, feed=1, samples=1, emits=True, decodes=True))
+
+    def _waits_for_window(self, sequence: Sequence, positions: int, plan: StepPlan) -> bool:
+        """Its row in flight may give window pages back. A preemption would void that row, and all would repeat."""
+        if self.windows is None or sequence.in_flight is None:
+            return False
+        return self.windows.reserve(sequence, positions, plan) < positions
 
     def _add_prefills(self, plan: StepPlan, may_admit: bool) -> None:
         tokens_left = self.limits.tokens - len(plan.rows)

@@ -8,7 +8,7 @@ from fp8spec.config import EngineConfig
 from fp8spec.kernels.tensors import State
 from fp8spec.layout import Limits
 from fp8spec.models.setup import ModelSetup
-from fp8spec.startup.memory import GIB, Device
+from fp8spec.startup.memory import GIB, STATES, Device
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ _LARGE_GPU_BYTES = 160 * GIB  # an MI300X has more, and an H200 less
 _SCRATCH_BYTES_PER_FEATURE = 8  # a float32 product, and the activations before and after it
 _PARTIAL_SUMS_BYTES = 2 * GIB  # on a GPU: up to 1 GiB of attention, and those of split-K, the LM head and `select`
 _RCCL_BYTES = GIB
-_STATES_SHARE = 0.4  # of the memory that the weights leave
+_STATES_SHARE = 0.4  # of the memory that is left for them and for KV
 _CPU_STATES_BYTES = 2 * GIB
 _GRAPH_BYTES = 2 * GIB  # the graphs' pool repeats the scratch of the largest captured step
 
@@ -42,7 +42,7 @@ def step_limits(config: EngineConfig, device: Device, models: dict[str, ModelSet
         if device.total >= _LARGE_GPU_BYTES:
             defaults = _LARGE_GPU
     tokens = config.max_num_batched_tokens or defaults.tokens
-    sequences = min(config.max_num_seqs or _sequences(config, device, models, defaults.sequences), tokens)
+    sequences = min(config.max_num_seqs or defaults.sequences, tokens)
     samples = max(defaults.samples, 2 * sequences)  # so that every sequence can verify a draft
     return Limits(
         max_len=models["target"].max_len,
@@ -56,14 +56,14 @@ def step_limits(config: EngineConfig, device: Device, models: dict[str, ModelSet
     )
 
 
-def _sequences(config: EngineConfig, device: Device, models: dict[str, ModelSetup], usual: int) -> int:
-    """Each slot has its recurrent states, used or not. They are as large as thousands of tokens of KV."""
-    slot_bytes = sum(model.slot_bytes for model in models.values())
-    if not slot_bytes:
-        return usual
-    spare = device.usable(config) - sum(model.weight_bytes for model in models.values())
+def sequences_with_states(
+    config: EngineConfig, device: Device, models: dict[str, ModelSetup], overhead: dict[str, int]
+) -> int:
+    """The most slots by default. Each has its recurrent states, used or not, as large as thousands of tokens of KV."""
+    others = sum(overhead.values()) - overhead[STATES]
+    spare = device.usable(config) - sum(model.weight_bytes for model in models.values()) - others
     room = _STATES_SHARE * spare if device.gpu else min(_STATES_SHARE * spare, _CPU_STATES_BYTES)
-    return min(max(int(room // slot_bytes), 1), usual)
+    return max(int(room // sum(model.slot_bytes for model in models.values())), 1)
 
 
 def allocate_state(
@@ -97,7 +97,7 @@ def overhead_bytes(
     if states := sum(model.state_bytes(limits) for model in models.values()):
         overhead["hidden states"] = states
     if slots := limits.sequences * sum(model.slot_bytes for model in models.values()):
-        overhead["recurrent states"] = slots
+        overhead[STATES] = slots
     if config.speculative.expert_prefetch:
         overhead["expert prefetch"] = sum(
             target.vocab * moe.top_k * torch.int16.itemsize for moe in target.spec.moe_blocks

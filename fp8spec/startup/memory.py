@@ -15,6 +15,7 @@ from fp8spec.models.setup import ModelSetup
 from fp8spec.startup.pools import PageCounts, Pools
 
 GIB = 2**30
+STATES = "recurrent states"  # their name in the plan
 # Of one device. An MI250X is two, and an MI300X in CPX mode is eight.
 GPU_GIB: dict[str, float] = {
     "mi210": 64,
@@ -139,15 +140,15 @@ def plan_memory(
         counts = PageCounts(pages, max(pages, needed.window) if window_bytes else 0)
     elif config.kv_cache_memory_bytes:
         remedy = "--kv-cache-memory-bytes"
-        counts = pools.within(config.kv_cache_memory_bytes)
+        counts = pools.within(config.kv_cache_memory_bytes, needed)
     else:
         remedy = "--gpu-memory-utilization"
         budget = device.usable(config)
         spare = max(budget - fixed, 0)
         if device.gpu:
-            counts = pools.within(spare)
+            counts = pools.within(spare, needed)
         else:
-            counts = pools.within(min(spare, max(_CPU_KV_BYTES, pools.nbytes(needed))))
+            counts = pools.within(min(spare, max(_CPU_KV_BYTES, pools.nbytes(needed))), needed)
             usable = pools.for_requests(limits.sequences, limits.max_len).full
             counts = PageCounts(min(counts.full, usable), min(counts.window, max(usable, needed.window)))
     kv_bytes = max(pools.nbytes(counts), pools.nbytes(needed))
@@ -156,9 +157,9 @@ def plan_memory(
         terms = weights | overhead | {"KV": kv_bytes}
         sums = " + ".join(f"{name} {_size(size)}" for name, size in terms.items())
         advice = f"change {remedy}, or lower --max-model-len"
-        if "recurrent states" in overhead:
+        if STATES in overhead:
             advice += " or --max-num-seqs"
-        if fixed - overhead.get("recurrent states", 0) > device.total:
+        if fixed - overhead.get(STATES, 0) > device.total:
             advice = "divide the model among GPUs with --tensor-parallel-size"
             if not (models["target"].round_weights or models["target"].spec.quantization.quantized):
                 advice = f"use an FP8 or INT8 checkpoint, or {advice}"

@@ -26,11 +26,11 @@ class Pools:
         pages = ceil_div(tokens, self.limits.page_size)
         return PageCounts(requests * pages, requests * self.limits.pages_per_window if self.window_bytes else 0)
 
-    def within(self, budget: int) -> PageCounts:
+    def within(self, budget: int, needed: PageCounts) -> PageCounts:
         """Short requests want most of the memory in the window pool, and long ones in the other.
 
-        Each extreme gets the same part of what it would like, which is half at least. But first, one request of the
-        full length must fit, with room to read its prompt a whole step at a time.
+        Each extreme gets the same part of what it would like, which is half at least. The `needed` pages come first.
+        If the full context still fits then, the window pool also gets room to read a prompt a whole step at a time.
         """
         if not self.window_bytes:
             return PageCounts(budget // self.full_bytes, 0)
@@ -39,8 +39,8 @@ class Pools:
         long = one.full * self.full_bytes / self.nbytes(one)
         window = int(budget * short / (short + long)) // self.window_bytes
         reading = min(one.window + 2 * ceil_div(limits.tokens, limits.page_size), one.full)
-        left = (budget - one.full * self.full_bytes) // self.window_bytes
-        window = max(min(max(window, reading), left), one.window)
+        beside_one, most = ((budget - each.full * self.full_bytes) // self.window_bytes for each in (one, needed))
+        window = max(min(max(window, min(reading, beside_one)), most), needed.window)
         if not self.full_bytes:  # those pages are then only counted
             return PageCounts(window * ceil_div(one.full, one.window), window)
         return PageCounts(max(budget - window * self.window_bytes, 0) // self.full_bytes, window)

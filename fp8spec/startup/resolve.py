@@ -30,9 +30,10 @@ from fp8spec.models.setup import ModelSetup
 from fp8spec.models.shapes import NAMED
 from fp8spec.models.spec import ModelSpec
 from fp8spec.startup.checks import check_runs, divided, gpu_support
-from fp8spec.startup.limits import allocate_state, overhead_bytes, step_limits
-from fp8spec.startup.memory import Device, MemoryPlan, check_corpus_fits, plan_memory
+from fp8spec.startup.limits import allocate_state, overhead_bytes, sequences_with_states, step_limits
+from fp8spec.startup.memory import STATES, Device, MemoryPlan, check_corpus_fits, plan_memory
 from fp8spec.text.calibration import built_in_prompts
+from fp8spec.text.kimi_tokenizer import is_kimi
 from fp8spec.text.tokenizer import Tokenizer, check_draft_has_tokenizer, check_same_tokens, has_tokenizer
 from fp8spec.utils.arithmetic import ceil_div
 
@@ -155,7 +156,14 @@ def resolve(config: EngineConfig, device: Device, weights: bool = True, support:
     if options.expert_prefetch and not (spec.moe_blocks and (drafter or lookup)):
         raise Fp8SpecError("expert_prefetch needs a mixture of experts, and a drafter")
 
-    limits, memory = _plan(config, device, target, drafter, lookup)
+    try:
+        limits, memory = _plan(config, device, target, drafter, lookup)
+    except Fp8SpecError:
+        if not isinstance(draft, MtpSetup) or options.method != "auto":
+            raise
+        draft, drafter, lookup = None, None, select_lookup(options, has_model=False)
+        limits, memory = _plan(config, device, target, drafter, lookup)
+        log.warning("the model's MTP layer does not fit in memory beside it, so it does not draft")
     generation = _generation_config(folder, config.hf_overrides)
     if weights and tokenizer:  # last, so that whatever is refused costs no long download
         folder = locate(config.model, config.revision)
@@ -178,6 +186,11 @@ def _plan(
     models = _by_role(target, drafter.model if drafter else None)
     limits = step_limits(config, device.for_one_of(target.ranks), models, max_drafts)
     overhead = overhead_bytes(config, device, limits, models, _standard_rule(config, drafter))
+    if STATES in overhead and not config.max_num_seqs:
+        sequences = min(
+            sequences_with_states(config, device.for_one_of(target.ranks), models, overhead), limits.sequences
+        )
+        return _plan(replace(config, max_num_seqs=sequences), device, target, drafter, lookup)
     memory = plan_memory(config, device.for_one_of(target.ranks), models, overhead, limits)
     if memory.tokens < limits.max_len:
         log.warning("the KV pools hold %d tokens, so that is the context limit, not %d", memory.tokens, limits.max_len)
@@ -214,7 +227,7 @@ def _read(config: EngineConfig, name: str, folder: Path | None, overrides: dict[
 def _tokenizer(config: EngineConfig, folder: Path | None, required: bool) -> Tokenizer | None:
     if folder is None or not (required or has_tokenizer(folder)):
         return None
-    if config.trust_remote_code:
+    if config.trust_remote_code and not is_kimi(folder):
         refuse_remote_code(folder / "tokenizer_config.json")
     return Tokenizer(folder)
 

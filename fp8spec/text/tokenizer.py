@@ -12,6 +12,7 @@ import transformers  # its classes load on first use, which other ranks never co
 
 from fp8spec.errors import Fp8SpecError, RequestError, one_line
 from fp8spec.models.checkpoint import missing_file, read_json
+from fp8spec.text import kimi_tokenizer
 from fp8spec.utils.documents import read_text
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -74,7 +75,7 @@ class Tokenizer:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _VOCABULARIES)
+    return any((folder / name).exists() for name in _VOCABULARIES) or kimi_tokenizer.is_kimi(folder)
 
 
 def check_same_tokens(target: Tokenizer, draft: Tokenizer) -> None:
@@ -112,6 +113,8 @@ def _load(folder: Path) -> Any:
         if (folder / "tokenizer.model").exists():
             (clean / "tokenizer.model").symlink_to((folder / "tokenizer.model").resolve())
         try:
+            if kimi_tokenizer.is_kimi(folder):
+                kimi_tokenizer.build(folder, _byte_level_alphabet()).save(str(clean / "tokenizer.json"))
             tokenizer = _from_pretrained(clean)
         except Exception as error:  # tokenizers raises plain Exception
             for path in paths:

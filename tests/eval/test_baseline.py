@@ -64,7 +64,7 @@ def test_it_says_what_it_needs_and_holds_no_tensor_twice(tmp_path, monkeypatch, 
 @pytest.mark.slow
 def test_one_that_does_not_fit_now_is_refused_before_it_is_read(judge, monkeypatch):
     with_memory(monkeypatch, total=10**9, free=2 * 10**6)
-    monkeypatch.setattr(baseline_module, "safe_open", None)
+    monkeypatch.setattr(baseline_module, "unread_tensors", None)
     with pytest.raises(Fp8SpecError, match=r"needs \d+ MB \(2 MB for weights, .* 160 tokens\), but 2 MB .* max_length"):
         judge()
 
@@ -103,6 +103,9 @@ def test_a_batch_generates_what_transformers_does_for_each_prompt_alone(tmp_path
     steps = [min(len(output), 15) for output in outputs]
     fed = count_tokens(baseline)
     assert dict(baseline.run(jobs)) == expected and min(steps) < max(steps)
+    if baseline.spec.recurrent:  # its rows run one at a time
+        assert sum(fed) == sum(map(len, prompts)) + sum(steps)
+        return
     # No padding is read, nor a start that the row before has read, nor a row that has ended.
     assert sum(fed[: len(jobs)]) <= sum(map(len, prompts)) - 2 * len(start)
     assert sum(fed[len(jobs) :]) == sum(steps) and len(fed) == len(jobs) + max(steps)

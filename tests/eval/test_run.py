@@ -95,9 +95,9 @@ def test_static_input_scales_that_saturate(judge, fp8):
 
 def test_a_fault_at_long_positions_only(judge):
     class Drifting(type(select_kernels())):
-        def rope(self, qkv, layer, state, batch):
+        def rope(self, qkv, layer, *rest):
             rotary = torch.cat([layer.rotary[:80], layer.rotary[80:].flip(0)])
-            return super().rope(qkv, replace(layer, rotary=rotary), state, batch)
+            return super().rope(qkv, replace(layer, rotary=rotary), *rest)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(diagnosis, "TOKENS", 64)  # the fault lies beyond what is replayed by default
@@ -107,9 +107,9 @@ def test_a_fault_at_long_positions_only(judge):
 
 def test_a_fault_at_the_last_positions_is_not_diluted_by_a_wide_long_band(judge, tmp_path):
     class Drifting(type(select_kernels())):
-        def rope(self, qkv, layer, state, batch):
+        def rope(self, qkv, layer, *rest):
             rotary = torch.cat([layer.rotary[:144], 1.3 * layer.rotary[144:]])
-            return super().rope(qkv, replace(layer, rotary=rotary), state, batch)
+            return super().rope(qkv, replace(layer, rotary=rotary), *rest)
 
     words = random.Random(0).choices(WORDS, k=3000)
     (tmp_path / "long.txt").write_text(" ".join(words))

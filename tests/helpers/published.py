@@ -83,15 +83,17 @@ def single_experts(tensors):
     return single
 
 
-def stack_experts(tensors, transposed=False):
-    for block in {match[1] for name in tensors if (match := re.match(r"(.*\.experts)\.0\.", name))}:
-        count = sum(name.startswith(block) for name in tensors) // 3
+def stack_experts(tensors, transposed=False, suffix=""):
+    """`suffix` chooses their scales in place of their weights."""
+    first = [re.fullmatch(rf"(.*\.experts)\.0\.up_proj\.weight{suffix}", name) for name in tensors]
+    for block in [match[1] for match in first if match]:
+        count = sum(name.startswith(block) and name.endswith(f".up_proj.weight{suffix}") for name in tensors)
         gate, up, down = (
-            torch.stack([tensors.pop(f"{block}.{expert}.{role}_proj.weight") for expert in range(count)])
+            torch.stack([tensors.pop(f"{block}.{expert}.{role}_proj.weight{suffix}") for expert in range(count)])
             for role in ("gate", "up", "down")
         )
         for name, stack in (("gate_up_proj", torch.cat([gate, up], 1)), ("down_proj", down)):
-            tensors[f"{block}.{name}"] = stack.mT.contiguous() if transposed else stack
+            tensors[f"{block}.{name}{suffix}"] = stack.mT.contiguous() if transposed else stack
 
 
 def wrap(folder, model_type, text_type, prefix="model.language_model.", head="lm_head.", tower="model.visual"):

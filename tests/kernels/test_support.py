@@ -18,8 +18,9 @@ INT4 = replace(formats.FP8, name="int4", code=99)
     ("needs", "what", "limit"),
     [
         (dict(matrices=[(formats.FP8, 64), (INT4, 64)]), "weight format 'int4'", "'bf16', 'fp8'"),
-        (dict(head_sizes=[128, 256]), "head size 256", "64 and 128"),
-        (dict(experts=257), "an MoE layer of 257 experts", "up to 256"),
+        (dict(head_sizes=[128, 96]), "head size 96", "64, 128, 256, 512"),
+        (dict(latents=[(256, 64)]), "a latent of 256 with a rotary key of 64", "512 with 64"),
+        (dict(experts=513), "an MoE layer of 513 experts", "up to 512"),
         (dict(widths=[64, 48]), "a width of 48", "multiples of 32"),
     ],
 )
@@ -50,9 +51,9 @@ def test_the_reference_runs_the_wider_range_that_it_states():
 @pytest.mark.parametrize(
     "promise",
     [
-        dict(head_sizes=(64, 256)),
+        dict(head_sizes=(64, 1024)),
         dict(head_sizes=(64, 72)),
-        dict(max_experts=257),
+        dict(max_experts=513),
         dict(width_multiple=2),
         dict(formats=(INT4,)),
     ],

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,8 @@ def test_a_text_type_that_is_read_as_another_computes_what_its_own_class_does(tm
     text["rope_parameters"]["mrope_section"] = sections
     text |= dict(model_type=text_type) | (dict(use_qk_norm=False) if wrapper == "glm4v_moe" else {})
     vision = dict(depth=1, hidden_size=32, num_heads=2, intermediate_size=32) | vision
+    if wrapper == "qwen3_vl_moe":
+        del text["norm_topk_prob"]
     config = AutoConfig.for_model(wrapper, text_config=text, vision_config=vision, tie_word_embeddings=False)
     model = tiny.enliven(AutoModelForImageTextToText.from_config(config, dtype=torch.float32)).eval()
     model.save_pretrained(tmp_path)
@@ -132,6 +135,32 @@ def test_block_scales_follow_rows_that_are_put_in_another_order(tmp_path, family
     assert sorted(map(kl, expected, prompt_logits(calibrated, IDS)))[len(IDS) // 2] < 0.04
     published.edit_config(model, lambda config: config["quantization_config"].update(activation_scheme=None))
     assert_close(exact_logits(model), expected)  # with no rounding of inputs, nothing is left to differ
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stacked_experts_have_their_block_scales_stacked_alike(tmp_path, transposed):
+    source = published.write_family(tmp_path / "source", "qwen3_moe", hidden_size=384, moe_intermediate_size=256)
+    model = published.round_in_blocks(source, tmp_path / "fp8")
+    expected = prompt_logits(LLM(model), IDS)
+    for suffix in ("", "_scale_inv"):
+        tiny.edit_weights(model, partial(published.stack_experts, transposed=transposed, suffix=suffix))
+    stored = Checkpoint(Path(model)).stored_name("model.layers.0.mlp.experts.1.up_proj.weight_scale_inv")
+    assert stored.endswith("gate_up_proj_scale_inv")
+    assert prompt_logits(LLM(model), IDS).equal(expected)
+
+
+def test_what_is_on_by_default_gives_way_on_a_small_gpu(caplog):
+    def plan(name, gpu, **options):
+        return resolve(EngineConfig(name, **options), Device.named(gpu), weights=False)
+
+    parts = plan("qwen3.5-27b", "h100").memory.parts
+    assert parts["recurrent states"] < parts["target KV pool"]
+    limits = plan("gemma-4-31b", "h100").limits
+    assert limits.window_pages >= 2 * limits.pages_per_window
+    options = dict(tensor_parallel_size=8, gpu_memory_utilization=0.82, hf_overrides=dict(quantization_config=None))
+    assert plan("qwen3.5-397b-a17b", "h200", **options).method == "suffix" and "MTP layer does not fit" in caplog.text
+    with pytest.raises(Fp8SpecError, match="too little memory"):
+        plan("qwen3.5-397b-a17b", "h200", spec_method="mtp", **options)
 
 
 @pytest.mark.slow

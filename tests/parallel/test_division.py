@@ -311,7 +311,12 @@ def test_the_plan_for_llama_70b_on_eight_gpus():
         (tiny.write_model, dict(hidden_size=96, num_attention_heads=6), 3, "2 KV heads.*: 1, 2, 6$"),
         (tiny.write_model, MOE | dict(moe_intermediate_size=96), 4, r"96 inputs of \S+ into multiples of 32.*: 1, 2$"),
         (write_blocked, MOE | dict(num_experts=5), 2, r"128 inputs of \S+experts.0.down_proj .* block scales.*: 1$"),
-        (write_blocked, {}, 4, r"256 inputs of \S+o_proj into multiples of 128, which its block scales need.*: 1, 2$"),
+        (
+            write_blocked,
+            dict(intermediate_size=256),
+            4,
+            r"256 inputs of \S+o_proj into multiples of 128, which its block scales need.*: 1, 2$",
+        ),
         (write_rotated, MOE, 4, r"128 inputs of \S+experts.0.down_proj .* its rotation needs.*: 1, 2$"),
         (tiny.write_model, {}, 0, "at least 1"),
     ],
@@ -405,3 +410,9 @@ def test_a_dense_mlp_of_any_width_is_padded_with_its_means_and_biases(threads, t
     assert divided.engine.runner.step.target.layers[0].feed_forward.down.inputs == 64  # the last rank has only zeros
     expected = prompt_logits(exact, IDS)
     assert kl(expected, prompt_logits(divided, IDS)) < 1.3 * kl(expected, prompt_logits(whole, IDS))
+
+
+def test_an_mlp_that_is_one_unit_wide_counts_once(threads, tmp_path):
+    model = tiny.write_model(tmp_path, intermediate_size=32)
+    exact = prompt_logits(LLM(model, dtype="float32"), IDS)
+    assert kl(exact, prompt_logits(LLM(model, tensor_parallel_size=2), IDS)) < 1e-3

@@ -50,7 +50,26 @@ def test_all_requests_end_however_short_the_pool_is(seed):
 def test_short_and_long_requests_each_get_half_of_what_their_own_split_would_hold(full, windowed):
     pools = Pools(full, windowed, Limits(131072, 1024, 8192, 2048, 15, 64, 0, window=1024))
     budget = 10**7
-    counts, one = pools.within(budget), pools.for_requests(1, 131072)
+    one = pools.for_requests(1, 131072)
+    counts = pools.within(budget, one)
     assert 0.999 * budget < pools.nbytes(counts) <= budget
     assert min(counts) >= 0.5 * budget / (full + windowed)
     assert min(counts.full / one.full, counts.window / one.window) >= 0.5 * budget / pools.nbytes(one)
+
+
+@pytest.mark.parametrize("length", range(16, 300, 16))
+def test_a_prompt_that_ends_where_the_pool_does_is_not_preempted_by_its_own_first_decode(length):
+    device = Device(build(window=20, window_pages=4, tokens=128, prefix_caching=False), overlap=True)
+    sequence = device.add(list(range(length)), new_tokens=5)
+    for _ in range(30):
+        device.step()
+    assert len(sequence.tokens) == sequence.limit and not device.scheduler.stats.preemptions
+
+
+def test_a_context_that_nobody_asked_for_is_cut_before_the_window_pool_is():
+    pools = Pools(40, 400, Limits(131072, 1024, 8192, 2048, 15, 64, 0, window=1024))
+    one, least = pools.for_requests(1, 131072), pools.for_requests(1, 512)
+    budget = pools.nbytes(one)
+    assert pools.within(budget, one) == one
+    counts = pools.within(budget, least)
+    assert counts.window >= 5 * one.window and one.full // 2 <= counts.full < one.full

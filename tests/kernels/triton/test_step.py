@@ -19,8 +19,9 @@ from fp8spec.doctor.variants import Recorder, allocate_state, one_layer, with_he
 from fp8spec.drafters.draft_model import ModelDrafter
 from fp8spec.executor.step import Step
 from fp8spec.kernels.formats import BF16
-from fp8spec.kernels.triton import attention, backend, experts
+from fp8spec.kernels.triton import attention, experts
 from fp8spec.kernels.triton.backend import TritonKernels
+from fp8spec.kernels.triton.launch import mixers
 from fp8spec.kernels.triton.tiles import TARGETS
 from fp8spec.layout import DraftPass, Lookup, Shape, StepShape
 from fp8spec.models.shapes import NAMED
@@ -225,7 +226,7 @@ def test_segments_wrap_around_in_long_contexts(gpu, window, page_size):
     results = []
     for allowance, units in ((1 << 30, None), (1 << 30, 2), (0, None)):  # with two units, a program takes many segments
         scene, seen = Scene(Twin(TritonKernels(gpu, "cpu", units=units)), design, [Sequence(length, fresh=4)]), {}
-        with patch.multiple(backend, _SEGMENT_BYTES=allowance, _PROGRAMS_PER_UNIT=5):
+        with patch.multiple(mixers, _SEGMENT_BYTES=allowance, _PROGRAMS_PER_UNIT=5):
             Model(scene).run(scene.plan(), see=seen.__setitem__)
         results.append(seen["attend"].values)
     assert all(torch.equal(result, results[0]) for result in results[1:])
