@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from fp8spec import LLM, Fp8SpecError
-from fp8spec.config import EngineConfig
+from fp8spec.config import EngineConfig, SpeculativeConfig
 from fp8spec.eval.baseline import Baseline
 from fp8spec.models.checkpoint import Checkpoint
 from fp8spec.models.reader import Reader
@@ -160,7 +160,7 @@ def test_what_is_on_by_default_gives_way_on_a_small_gpu(caplog):
     options = dict(tensor_parallel_size=8, gpu_memory_utilization=0.82, hf_overrides=dict(quantization_config=None))
     assert plan("qwen3.5-397b-a17b", "h200", **options).method == "suffix" and "MTP layer does not fit" in caplog.text
     with pytest.raises(Fp8SpecError, match="too little memory"):
-        plan("qwen3.5-397b-a17b", "h200", spec_method="mtp", **options)
+        plan("qwen3.5-397b-a17b", "h200", speculative=SpeculativeConfig(method="mtp"), **options)
 
 
 @pytest.mark.slow
