@@ -131,7 +131,7 @@ class EngineConfig:
         "auto", "auto is the GPU, or the CPU on a host that has no GPU"
     )
     dtype: Literal["auto", "bfloat16", "float32"] = _option("auto", "float32 runs on the reference back end")
-    quantization: Literal["auto", "quark", "compressed-tensors", "fp8"] = _option(
+    quantization: Literal["auto", "quark", "compressed-tensors", "fp8", "mxfp4"] = _option(
         "auto", "fp8 quantizes a BF16 checkpoint as it loads"
     )
     load_format: Literal["auto", "safetensors", "dummy"] = _option("auto", "dummy makes random weights, for timing")
@@ -157,7 +157,7 @@ class EngineConfig:
     enforce_eager: bool = _option(False, "do not capture graphs")
     async_scheduling: bool | None = _option(None, "plan a step while the one before runs; by default on a GPU only")
     seed: int | None = _option(None, "makes requests that have no seed repeatable; by default from the system")
-    trust_remote_code: bool = _option(False, "no model's code is ever run, so a model that has some is refused")
+    trust_remote_code: bool = _option(False, "no model's code is ever run, so a model that needs its own is refused")
     hf_overrides: dict[str, Any] = field(
         default_factory=dict, metadata={"help": "keys to lay over the target's config.json"}
     )

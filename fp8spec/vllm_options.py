@@ -68,6 +68,8 @@ INERT = {
     "log_error_stack": Inert("only an unexpected error is logged with its stack", bool, (False,)),
     "logprobs_mode": _fixed("logprobs are the model's, before any sampling option", "raw_logprobs"),
     "long_prefill_token_threshold": Inert(_CHUNKS),
+    "mamba_cache_mode": Inert("the prefix cache is off for a model with delta nets", true_here=("none",)),
+    "mamba_ssm_cache_dtype": Inert("a delta net's state is float32", true_here=("auto", "float32")),
     "max_cudagraph_capture_size": Inert(_GRAPHS),
     "max_num_partial_prefills": Inert(_CHUNKS),
     "max_parallel_loading_workers": Inert("all ranks load at once, a layer at a time"),
@@ -124,6 +126,8 @@ STAND_INS: dict[str, dict[str, tuple[str | None, str | None]]] = {
         "mistral": _OWN_READER,
     },
     "max_model_len": {"auto": (None, None), "-1": (None, None)},
+    "block_size": {"1": (None, "no kernel here needs pages of one token, so they have the usual size")},
+    "reasoning_parser": {"minimax_m2_append_think": ("minimax_m2", "reasoning has its own field, beside the content")},
 }
 
 # Common options that are refused, with what to do instead.

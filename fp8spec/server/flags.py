@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from fp8spec import vllm_options
 from fp8spec.config import EngineConfig
 from fp8spec.errors import Fp8SpecError
 from fp8spec.server import flag_table
@@ -63,6 +64,7 @@ def parse(arguments: list[str], command: str = "serve MODEL") -> Command:
             raise Fp8SpecError("VLLM_API_KEY is empty; give it a key, or unset it to serve without one")
     given.setdefault("served_model_name", [model])
     server = {flag.name: given.pop(flag.name) for flag in flag_table.SERVER if flag.name in given}
+    server = vllm_options.translate(server, spell)
     return Command(EngineConfig.from_options(model, given, spell), ServerOptions(**server), dry_run, gpu)
 
 

@@ -157,8 +157,10 @@ def plan_memory(
         terms = weights | overhead | {"KV": kv_bytes}
         sums = " + ".join(f"{name} {_size(size)}" for name, size in terms.items())
         advice = f"change {remedy}, or lower --max-model-len"
-        if STATES in overhead:
-            advice += " or --max-num-seqs"
+        if total - overhead.get(STATES, 0) <= budget:
+            advice = f"lower --max-num-seqs, or change {remedy}"
+        elif fixed > budget and device.gpu:  # a shorter context would not help
+            advice = f"divide the model among more GPUs with --tensor-parallel-size, or change {remedy}"
         if fixed - overhead.get(STATES, 0) > device.total:
             advice = "divide the model among GPUs with --tensor-parallel-size"
             if not (models["target"].round_weights or models["target"].spec.quantization.quantized):

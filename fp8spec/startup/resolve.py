@@ -308,7 +308,7 @@ def _mtp(config: EngineConfig, target: ModelSetup) -> MtpSetup | None:
         return None
     body = mtp_body(target.spec, target.folder)
     if body is None and options.method == "mtp":
-        raise Fp8SpecError(f"the speculation method is mtp, but {config.model} has no MTP layer")
+        raise Fp8SpecError(f"the speculation method is mtp, but {config.model} has no MTP layer in its weights")
     if body is None:
         return None
     if options.aux_hidden_state_layer_ids:

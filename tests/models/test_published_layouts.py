@@ -252,3 +252,13 @@ def test_the_published_shapes_plan_on_mi300x(name, billions, ranks, dealt):
     assert counted / ranks < setup.memory.parts["target weights"] and setup.memory.total <= 0.92 * 192 * GIB
     assert setup.limits.max_len == spec.max_len
     assert any(moe.expert_parallel for moe in spec.moe_blocks) == dealt
+
+
+def test_a_plan_that_does_not_fit_names_the_flag_that_would_help():
+    for config, advice in (
+        (EngineConfig("deepseek-r1", tensor_parallel_size=4, gpu_memory_utilization=0.85), "; divide the model among"),
+        (EngineConfig("qwen3.5-27b", max_num_seqs=1024), "; lower --max-num-seqs"),
+        (EngineConfig("gemma-3-27b", hf_overrides=dict(sliding_window=0)), "sliding_window is 0"),
+    ):
+        with pytest.raises(Fp8SpecError, match=advice):
+            dry_run(config, "mi300x")

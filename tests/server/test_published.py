@@ -108,6 +108,19 @@ LINES = [
 ]
 
 
+def test_the_flags_of_newer_families_are_taken(caplog):
+    def parsed(line):
+        command = flags.parse(line.split())
+        return command.server, resolve(command.engine, Device.named("mi300x"), weights=False)
+
+    assert parsed("deepseek-r1 -tp 8 --block-size 1")[1].limits.page_size == 64 and "--block-size 1" in caplog.text
+    assert parsed("minimax-m2 -tp 4 --reasoning-parser minimax_m2_append_think")[0].reasoning_parser == "minimax_m2"
+    assert not parsed("qwen3.5-27b --mamba-cache-mode align --mamba-ssm-cache-dtype float32")[1].prefix_caching
+    assert parsed("gpt-oss-120b -q mxfp4")[1].target.spec.quantization.quantized
+    with pytest.raises(Fp8SpecError, match="not a mxfp4 checkpoint"):
+        parsed("gemma-3-27b -q mxfp4")
+
+
 def plan(line, folder):
     name, *arguments = shlex.split(line)
     (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
@@ -137,8 +150,6 @@ def test_the_config_file_of_vllms_recipe_for_llama(tmp_path):
 @pytest.mark.parametrize(
     "arguments, name",
     [
-        ("--tensor-parallel-size 8 --enable-expert-parallel", "--enable-expert-parallel"),
-        ("-ep", "--enable-expert-parallel"),
         ("--enable-auto-tool-choice --tool-call-parser pythonic", "pythonic"),
         ("""--speculative_config '{"method": "medusa", "model": "d", "dtype": "float16"}'""", "medusa"),
     ],

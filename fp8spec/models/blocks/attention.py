@@ -216,4 +216,6 @@ def _window(config: Any, index: int) -> int:
         )
     if not has_windows or (layer_types and layer_types[index] == "full_attention"):
         return 0
+    if layer_types and config.sliding_window is not None:
+        return size_of(config, "sliding_window")
     return config.sliding_window or 0  # without `layer_types`, every layer has it, as in Mistral
