@@ -153,10 +153,18 @@ def next_line(row):
 @triton.jit
 def drawn_tokens(tile_scores, tile_tokens, samples, present, TILES: tl.constexpr, BLOCK: tl.constexpr):
     """The token, or minus a fault, of each of some samples."""
-    tile = tl.arange(0, BLOCK)[None, :]
+    AT_ONCE: tl.constexpr = BLOCK if BLOCK <= 1024 else 512  # a whole run's tiles would spill
+    tile = tl.arange(0, AT_ONCE)[None, :]
     place, inside = samples[:, None] * TILES + tile, present[:, None] & (tile < TILES)
     scores = tl.load(tile_scores + place, mask=inside, other=-INF)
-    _, tokens = winner(scores, tl.load(tile_tokens + place, mask=inside, other=NO_TOKEN), 1)
+    tokens = tl.load(tile_tokens + place, mask=inside, other=NO_TOKEN)
+    for start in range(AT_ONCE, TILES, AT_ONCE):
+        inside = present[:, None] & (start + tile < TILES)
+        score = tl.load(tile_scores + place + start, mask=inside, other=-INF)
+        token = tl.load(tile_tokens + place + start, mask=inside, other=NO_TOKEN)
+        better = (score > scores) | ((score == scores) & (token < tokens))
+        scores, tokens = tl.where(better, score, scores), tl.where(better, token, tokens)
+    _, tokens = winner(scores, tokens, 1)
     return tokens
 
 

@@ -94,7 +94,7 @@ class Table:
     def fill(self, shape: str, rows: int, programs: Callable[[Tile], int], units: int) -> Tile:
         """The tile of a product. Where it would leave the GPU short of programs, one for fewer rows stands in.
 
-        A list for the shape itself was measured, so it is taken as it is.
+        A list for the shape itself was made for it, so it is taken as it is.
         """
         tiles, picked = self.tiles("linear", shape), self.pick("linear", shape, rows)
         if shape in self.kernels["linear"]:
