@@ -3,8 +3,6 @@
 import re
 from typing import Any
 
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
 # The multimodal types whose text model is served, each with that model's type if its `text_config` names none.
 _WRAPPERS = {
     "gemma3": "gemma3_text",
@@ -66,6 +64,8 @@ def wrapped_names(name: str) -> list[str]:
 
 
 def _as_type(config: dict[str, Any], model_type: str) -> dict[str, Any]:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # it takes seconds
+
     if config["model_type"] == "qwen3_vl_moe_text":  # its class has no such option, and always does it
         config = config | {"norm_topk_prob": True}
     config = config | {"model_type": model_type}
