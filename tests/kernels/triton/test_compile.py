@@ -82,11 +82,14 @@ def for_heads(launch):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_keeps_the_rules(target):
-    variants = targets.compile_all(target, cover(target))
-    assert targets.violations(target, variants) == []
-    assert {variant.launch.name for variant in variants} == KERNELS
-    sizes = {(v.launch.arguments["D"], v.launch.arguments["R"]) for v in variants if v.launch.name == "attend"}
+    wanted = cover(target)
+    assert {launch.name for launch in wanted} == KERNELS
+    sizes = {(launch.arguments["D"], launch.arguments["R"]) for launch in wanted if launch.name == "attend"}
     assert sizes >= {(256, 0), (512, 0), (512, 64)}
+    if target != "gfx942":  # these take minutes, and `doctor --target` has them
+        wanted = [launch for launch in wanted if not for_families(launch)]
+    variants = targets.compile_all(target, wanted)
+    assert targets.violations(target, variants) == []
     variants = [variant for variant in variants if not for_families(variant.launch)]
     for kernel in ("grouped fp8", "grouped fp8 blocks", "linear fp8 blocks"):
         assert [v.facts.matrix for v in variants if v.kernel == kernel] == [(FP8_INSTRUCTIONS[target],)]

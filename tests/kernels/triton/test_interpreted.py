@@ -29,7 +29,7 @@ SLOW += ("invariance: balanced keys", "invariance: latents", "invariance: latent
 SLOW += ("invariance: delta net", "invariance: gated heads of 256", "invariance: heads of 512", "invariance: sinks")
 SLOW += ("invariance: sigmoid routing", "delta: prompts", "delta: rollback", "latent: BF16 prompts")
 SLOW += ("latent: many heads, centred", "family: gated heads of 256 in BF16 prompts")
-SLOW += ("family: heads of 512 in BF16 prompts",)
+SLOW += ("family: heads of 512 in BF16 prompts", "experts: sigmoid, in groups", "experts: one rank's, gated")
 USUAL = {
     "gfx942": [name for name in TRITON_CASES if name not in SLOW],
     "gfx90a": ["layer: FP8 products", "layer: clipping", "head: FP8 weights", "weight-only: odd sizes"],
